@@ -1,0 +1,1 @@
+"""Train one model on the Macs and laptops in a room."""

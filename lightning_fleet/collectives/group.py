@@ -1,0 +1,91 @@
+"""Messages between a fixed list of members, addressed by rank."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lightning_fleet.errors import PeerError, ProtocolError
+from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
+
+CHUNK_BYTES = 1 << 20
+_LENGTH = struct.Struct("<Q")
+
+
+class Group:
+    """The members of one view on one channel. Every call raises once that channel is closed.
+
+    Messages with the same sender and tag arrive in order. Buffers given to `send` must not change
+    afterwards, because a link that reconnects sends them again.
+    """
+
+    def __init__(self, channel: Channel, members: Sequence[PeerId], patience: float) -> None:
+        self.channel = channel
+        self.members = tuple(members)
+        self.patience = patience
+        self.rank = self.members.index(channel.me)
+        self.size = len(self.members)
+
+    @property
+    def others(self) -> list[int]:
+        """The other ranks, starting after ours, so that members do not all send to the same one first."""
+        return [(self.rank + offset) % self.size for offset in range(1, self.size)]
+
+    def name(self, rank: int) -> str:
+        return self.channel.name_of(self.members[rank])
+
+    def send(self, rank: int, tag: str, *parts: Buffer) -> None:
+        try:
+            self.channel.send(self.members[rank], tag, *parts, timeout=self.patience)
+        except TimeoutError:
+            raise self._overdue([rank]) from None
+
+    def receive(self, rank: int, tag: str) -> Bytes:
+        return self.receive_any([(rank, tag)])[2]
+
+    def receive_any(self, wanted: Iterable[tuple[int, str]]) -> tuple[int, str, Bytes]:
+        """The first of the `(rank, tag)` messages to arrive, with its rank and tag."""
+        keys = [(self.members[rank], tag) for rank, tag in wanted]
+        try:
+            peer, tag, payload = self.channel.receive(keys, timeout=self.patience)
+        except TimeoutError:
+            raise self._overdue(self.members.index(peer) for peer, _ in keys) from None
+        return self.members.index(peer), tag, payload
+
+    def send_blob(self, rank: int, tag: str, blob: Buffer) -> None:
+        """Send bytes of any length, for `receive_blob`."""
+        data = memoryview(blob).cast("B")
+        self.send(rank, tag, _LENGTH.pack(len(data)), data[:CHUNK_BYTES])
+        for start in range(CHUNK_BYTES, len(data), CHUNK_BYTES):
+            self.send(rank, tag, data[start : start + CHUNK_BYTES])
+
+    def receive_blob(self, rank: int, tag: str) -> Bytes:
+        first = self.receive(rank, tag)
+        if len(first) < _LENGTH.size:
+            raise ProtocolError(f"{self.name(rank)} sent a message without its length.")
+        (length,) = _LENGTH.unpack_from(first.data)
+        head = first[_LENGTH.size :]
+        if length == len(head):
+            return head
+        blob = np.empty(length, np.uint8)
+        blob[: len(head)] = head
+        for start in range(len(head), length, CHUNK_BYTES):
+            blob[start : start + CHUNK_BYTES] = self.receive(rank, tag)
+        return blob
+
+    def exchange(self, tag: str, blob: Buffer) -> list[Bytes]:
+        """Everyone's `blob`, by rank, in one hop. It returns only after every member has called it."""
+        for rank in self.others:
+            self.send_blob(rank, tag, blob)
+        mine = np.frombuffer(blob, np.uint8)
+        return [mine if rank == self.rank else self.receive_blob(rank, tag) for rank in range(self.size)]
+
+    def _overdue(self, ranks: Iterable[int]) -> PeerError:
+        names = ", ".join(self.name(rank) for rank in sorted(set(ranks) - {self.rank}))
+        return PeerError(
+            f"Waited {self.patience:g} s for {names or 'this machine'}. Its script is stuck, or has skipped "
+            "a collective operation that every machine must call. Look at its terminal; if it is only "
+            "slow, raise MACFLEET_TIMEOUT."
+        )

@@ -1,0 +1,161 @@
+"""The one settings object behind every way of asking for a fleet."""
+
+from __future__ import annotations
+
+import difflib
+import ipaddress
+import math
+import os
+import re
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lightning_fleet.errors import SettingsError
+from lightning_fleet.invitation import Code
+
+MAX_NODES = 64
+COMPRESSIONS = ("auto", "none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")
+_PREFIX = "MACFLEET_"
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int | None
+
+
+def _machine_name() -> str:
+    return socket.gethostname().partition(".")[0] or "machine"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked settings; docs/settings.md describes each. `None` leaves the choice to the fleet."""
+
+    code: Code | None = field(default=None, repr=False)
+    nodes: int | None = None
+    compression: str = "auto"
+    topk_ratio: float = 20.0
+    shares: tuple[float, ...] = ()
+    split_batches: bool = False
+    name: str = field(default_factory=_machine_name)
+    peers: tuple[Endpoint, ...] = ()
+    port: int = 0
+    interfaces: tuple[str, ...] = ()
+    timeout: float = 300.0
+
+    @classmethod
+    def resolve(cls, environ: Mapping[str, str] = os.environ, /, **arguments: object) -> Settings:
+        """Take each setting from `arguments`, else from the environment, else its default."""
+        variables = {_PREFIX + key.upper(): key for key in _PARSERS}
+        _refuse_unknown(arguments, _PARSERS)
+        _refuse_unknown((name for name in environ if name.startswith(_PREFIX)), variables)
+        values: dict[str, Any] = {}
+        for variable, key in variables.items():
+            if _is_given(arguments.get(key)):
+                values[key] = _parse(key, arguments[key], source=key)
+            elif _is_given(environ.get(variable)):
+                values[key] = _parse(key, environ[variable], source=variable)
+        return cls(**values)
+
+    @property
+    def patience(self) -> float:
+        """Seconds to wait for a member that is alive but busy: half an hour by default."""
+        return 6 * self.timeout
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and not (isinstance(value, str) and not _bare(value))
+
+
+def _bare(value: object) -> str:
+    """Text without the spaces and quotes that shells and .env files leave around it."""
+    return str(value).strip().strip("'\"").strip()
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    spellings = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
+
+
+def _refuse_unknown(names: Iterable[str], known: Mapping[str, object]) -> None:
+    for name in names:
+        if name not in known:
+            raise SettingsError(
+                f"{name!r} is not a fleet setting.{_suggest(name, known)} "
+                f"The settings are {', '.join(known)}."
+            )
+
+
+def _parse(key: str, value: object, source: str) -> object:
+    try:
+        return _PARSERS[key](value)
+    except ValueError as error:
+        shown = "" if key == "code" else f"={value!r}"
+        raise SettingsError(f"Cannot use {source}{shown}: {error}") from None
+
+
+def _number(value: object, low: float, high: float, *, whole: bool = False) -> float:
+    try:
+        number = float(_bare(value))
+    except ValueError:
+        number = math.nan
+    if not low <= number <= high or (whole and not number.is_integer()):
+        raise ValueError(f"give a {'whole ' * whole}number from {low:g} to {high:g}.")
+    return int(number) if whole else number
+
+
+def _switch(value: object) -> bool:
+    word = _bare(value).lower()
+    if word not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
+        raise ValueError("give on or off.")
+    return word in ("on", "true", "yes", "1")
+
+
+def _compression(value: object) -> str:
+    word = re.sub(r"[\s_-]", "", _bare(value).lower())
+    if word not in COMPRESSIONS:
+        raise ValueError(f"give one of {', '.join(COMPRESSIONS)}.{_suggest(word, COMPRESSIONS)}")
+    return word
+
+
+def _name(value: object) -> str:
+    name = _bare(value)
+    if len(name) > 63 or not name.isprintable():
+        raise ValueError("give at most 63 printable characters.")
+    return name
+
+
+def _items(value: object, separators: str = r"[,;\s]") -> list[str]:
+    parts = value if isinstance(value, list | tuple) else re.split(separators, _bare(value))
+    return [item for item in map(_bare, parts) if item]
+
+
+def _endpoint(text: str) -> Endpoint:
+    if text.count(":") > 1 and not text.startswith("["):
+        try:
+            return Endpoint(str(ipaddress.IPv6Address(text)), None)
+        except ValueError:
+            pass
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::(\d+))?", text)
+    if match is None:
+        raise ValueError(f"{text!r} is not a host or host:port, such as 192.168.1.20:47100.")
+    return Endpoint(match[1] or match[2], int(_number(match[3], 1, 65535, whole=True)) if match[3] else None)
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "code": lambda value: value if isinstance(value, Code) else Code.parse(_bare(value)),
+    "nodes": lambda value: _number(value, 1, MAX_NODES, whole=True),
+    "compression": _compression,
+    "topk_ratio": lambda value: _number(_bare(value).lower().removesuffix("x"), 2, 10_000),
+    "shares": lambda value: tuple(_number(item, 0.001, 100_000) for item in _items(value, r"[,;:/\s]")),
+    "split_batches": _switch,
+    "name": _name,
+    "peers": lambda value: tuple(map(_endpoint, _items(value))),
+    "port": lambda value: _number(value, 0, 65535, whole=True),
+    # Windows has spaces in interface names.
+    "interfaces": lambda value: tuple(_items(value, r"[,;]")),
+    "timeout": lambda value: _number(_bare(value).removesuffix("s"), 0.1, 604_800),
+}
