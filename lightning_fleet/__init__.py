@@ -1,1 +1,51 @@
 """Train one model on the Macs and laptops in a room."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_fleet import registration
+
+if TYPE_CHECKING:
+    from lightning_fleet.errors import (
+        FleetError,
+        MismatchError,
+        PeerError,
+        ProtocolError,
+        QuorumError,
+        RendezvousError,
+        SettingsError,
+        UnsupportedError,
+    )
+    from lightning_fleet.lightning import FleetStrategy
+    from lightning_fleet.pytorch.ddp_hook import compression_hook
+
+__all__ = [
+    "FleetError",
+    "FleetStrategy",
+    "MismatchError",
+    "PeerError",
+    "ProtocolError",
+    "QuorumError",
+    "RendezvousError",
+    "SettingsError",
+    "UnsupportedError",
+    "compression_hook",
+]
+
+# Every `import torch` imports this package, so its names load on first use.
+_HOMES = dict.fromkeys(__all__, "errors") | {
+    "FleetStrategy": "lightning",
+    "compression_hook": "pytorch.ddp_hook",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return registration.load(f"{__name__}.{_HOMES[name]}.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+registration.register()

@@ -1,2 +1,125 @@
+"""Makes the name "macfleet" known to PyTorch and Lightning without importing either.
+
+`register` runs inside every `import torch` of the environment, so this module uses only the standard
+library, and the rest of the package is imported by name, once a program asks for a fleet.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+NAME = "macfleet"
+DEVICES = ("cpu", "cuda", "mps")
+
+_Hook = Callable[[ModuleType], None]
+
+
 def register() -> None:
-    pass
+    """Hook each framework now if it is loaded, else when it loads. Later calls do nothing."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Finder())
+    for name in _HOOKS:
+        if module := sys.modules.get(name):
+            _run_hook(name, module)
+
+
+def load(target: str) -> Any:
+    """The object at a dotted path such as "package.module.Class"."""
+    module, _, attribute = target.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _lazy(target: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: load(target)(*args, **kwargs)
+
+
+def _add_backend(dist: ModuleType) -> None:
+    if not dist.is_available():
+        return
+    dist.Backend.register_backend(NAME, None, extended_api=True, devices=list(DEVICES))
+    # The mere presence of a plugin changes how torch sets up a "cpu:gloo" group, so only the name is
+    # known until pytorch/rendezvous.py supplies the constructor.
+    del dist.Backend._plugins[NAME.upper()]
+    stock = dist.init_process_group
+
+    # The default rendezvous, env://, demands MASTER_ADDR and cannot be replaced for one backend.
+    @functools.wraps(stock)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        backend = args[0] if args else kwargs.get("backend")
+        if isinstance(backend, str) and NAME in backend.lower():
+            return load("lightning_fleet.pytorch.rendezvous.init_process_group")(stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    for module in (dist, dist.distributed_c10d):
+        vars(module)["init_process_group"] = init_process_group
+
+
+def _add_strategy(registry: str, strategy: str) -> _Hook:
+    def add(strategies: ModuleType) -> None:
+        getattr(strategies, registry).register(
+            NAME, _lazy(strategy), description="Train on the machines in a room.", override=True
+        )
+
+    return add
+
+
+_HOOKS: dict[str, _Hook] = {
+    "torch.distributed": _add_backend,
+    "lightning.pytorch.strategies": _add_strategy(
+        "StrategyRegistry", "lightning_fleet.lightning.FleetStrategy"
+    ),
+    "pytorch_lightning.strategies": _add_strategy(
+        "StrategyRegistry", "lightning_fleet.lightning.legacy.FleetStrategy"
+    ),
+}
+
+
+def _run_hook(name: str, module: ModuleType) -> None:
+    try:
+        _HOOKS[name](module)
+    except Exception as error:
+        # Raising would break the import for every program, including those that want no fleet.
+        logging.getLogger("lightning_fleet").warning(
+            "%r is not available in %s (%r). Upgrade lightning-fleet to match it.", NAME, name, error
+        )
+
+
+class _Finder:
+    """Lets the other finders find a hooked module, and has its hook run once it has loaded."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _HOOKS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _Loader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        _run_hook(self._spec.name, module)
