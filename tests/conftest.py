@@ -1,0 +1,71 @@
+"""Rules for the whole suite: loopback only, repeatable examples, and no process left behind."""
+
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import hypothesis
+import pytest
+
+from lightning_fleet.testing import fresh_code, supervise, why_no_lab
+from tests.guard import network_guard
+
+hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("suite")
+
+MACHINES = pytest.StashKey[list]()
+REFUSALS = pytest.StashKey[Path]()
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("MACFLEET_")]:
+        del os.environ[name]
+    os.environ["MACFLEET_INTERFACES"] = "loopback"
+
+    folder = tempfile.TemporaryDirectory(prefix="network-guard-")
+    config.add_cleanup(folder.cleanup)
+    config.stash[REFUSALS] = Path(folder.name, "refusals")
+    os.environ[network_guard.RECORD_VARIABLE] = str(config.stash[REFUSALS])
+    os.environ[network_guard.NAMESPACE_VARIABLE] = network_guard.namespace()
+    search_path = [str(Path(network_guard.__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    network_guard.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("lab") and (reason := why_no_lab()):
+        if os.environ.get("REQUIRE_LAB") == "1":
+            pytest.fail(f"REQUIRE_LAB=1, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    refusals = item.config.stash[REFUSALS]
+    if refusals.exists():
+        text = refusals.read_text()
+        refusals.unlink()
+        report.sections.append(("Refused by the network guard", text))
+        if not report.failed:
+            report.outcome, report.longrepr = "failed", "The test tried to use the real network."
+    if report.failed:
+        for machine in item.stash.get(MACHINES, []):
+            report.sections.append((f"Output of {machine}", machine.output))
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _leave_nothing_behind(request):
+    # Lightning writes seeds and ranks into the environment, where later tests' children would find them.
+    with mock.patch.dict(os.environ), supervise() as machines:
+        request.node.stash[MACHINES] = machines
+        yield
+
+
+@pytest.fixture
+def code():
+    """An invitation that no concurrent test run shares."""
+    return fresh_code()
