@@ -1,6 +1,7 @@
 """Rules for the whole suite: loopback only, repeatable examples, and no process left behind."""
 
 import os
+import socket
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -27,7 +28,8 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     config.stash[REFUSALS] = Path(folder.name, "refusals")
     os.environ[network_guard.RECORD_VARIABLE] = str(config.stash[REFUSALS])
-    os.environ[network_guard.NAMESPACE_VARIABLE] = network_guard.namespace()
+    with socket.socket() as sock:
+        os.environ[network_guard.NAMESPACE_VARIABLE] = network_guard.namespace(sock)
     search_path = [str(Path(network_guard.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     network_guard.install()

@@ -182,7 +182,6 @@ def _cap(namespace: Namespace, device: str, mbit: float | None) -> None:
     if mbit is None:
         namespace.run(f"tc qdisc replace dev {device} root pfifo")
         return
-    burst = max(2 * _FRAME_BYTES, round(mbit * 1e6 / 8 * _BURST_SECONDS))
-    namespace.run(
-        f"tc qdisc replace dev {device} root tbf rate {round(mbit * 1e6)}bit burst {burst} latency {QUEUE_MS}ms"
-    )
+    bits = round(mbit * 1e6)
+    burst = max(2 * _FRAME_BYTES, round(bits / 8 * _BURST_SECONDS))
+    namespace.run(f"tc qdisc replace dev {device} root tbf rate {bits}bit burst {burst} latency {QUEUE_MS}ms")

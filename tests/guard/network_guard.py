@@ -1,7 +1,7 @@
 """Keeps the suite off the real network: the product multicasts, and the developer's LAN must not hear it.
 
 An audit hook refuses the call before it is made, and records the refusal in a file, so the test fails
-even when the caller swallows the error or is another process. Threads inside a lab's namespace are
+even when the caller swallows the error or is another process. Sockets inside a lab's namespace are
 exempt. Sockets that native code opens by itself (Gloo's) are not seen.
 """
 
@@ -9,22 +9,24 @@ import ipaddress
 import os
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 RECORD_VARIABLE = "NETWORK_GUARD_RECORD"
 NAMESPACE_VARIABLE = "NETWORK_GUARD_NAMESPACE"
 
+_SO_NETNS_COOKIE = 71  # Linux 5.14 and later
 _SENDING_EVENTS = frozenset({"socket.connect", "socket.sendto", "socket.sendmsg"})
 _BROADCAST = ipaddress.ip_address("255.255.255.255")
 _ALIASES = {"": "0.0.0.0", "localhost": "127.0.0.1", "<broadcast>": str(_BROADCAST)}
 
 
-def namespace():
-    """Identify the calling thread's network namespace."""
-    try:
-        return str(Path("/proc/thread-self/ns/net").stat().st_ino)
-    except OSError:
-        return "the only one"
+def namespace(sock):
+    """Identify the network namespace that a socket was made in. Where that is unknown, none is exempt."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8).hex()
+    return "unknown"
 
 
 def stays_on_loopback(sock, address):
@@ -52,7 +54,7 @@ def install():
         return
 
     def audit(event, arguments):
-        if event in _SENDING_EVENTS and not stays_on_loopback(*arguments) and namespace() == home:
+        if event in _SENDING_EVENTS and not stays_on_loopback(*arguments) and namespace(arguments[0]) == home:
             refusal = f"{event} to {arguments[1]!r} in process {os.getpid()} would leave loopback"
             with Path(record).open("a") as file:
                 print(refusal, file=file)

@@ -35,8 +35,7 @@ def connection(client, server, address=None, timeout=30):
         listener.bind(("", 0))
         listener.listen()
         near.settimeout(timeout)
-        with client.entered():
-            near.connect((address or server.address, listener.getsockname()[1]))
+        near.connect((address or server.address, listener.getsockname()[1]))
         near.settimeout(30)
         with listener.accept()[0] as far:
             far.settimeout(30)
@@ -51,8 +50,7 @@ def arrives(sender, receiver, address=None, *, tries):
             far.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(MDNS) + bytes(4))
         far.settimeout(0.1)
         for _ in range(tries):
-            with sender.entered():
-                near.sendto(b"hello", (address or receiver.address, 5353))
+            near.sendto(b"hello", (address or receiver.address, 5353))
             with suppress(TimeoutError):
                 return far.recv(16) == b"hello"
     return False
@@ -131,6 +129,7 @@ def test_a_switch_caps_each_direction_of_each_link():
         a, b, c = lab.hosts
         assert total_mbit((a, b), (a, c)) < 21
         assert total_mbit((b, a), (c, a)) < 21
+        assert "air" not in lab.networks[0].namespace.run("ip link show")
 
 
 @pytest.mark.parametrize("shared", [False, True])
