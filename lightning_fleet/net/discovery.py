@@ -1,0 +1,108 @@
+"""Runs every way of finding others, and follows this machine's addresses as they change."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import itertools
+import socket
+import threading
+
+from lightning_fleet.net.beacon import Beacon
+from lightning_fleet.net.identity import Card
+from lightning_fleet.net.interfaces import LOOPBACK, Interfaces
+from lightning_fleet.net.listeners import Listeners
+from lightning_fleet.net.mdns import Mdns
+from lightning_fleet.net.problems import Problems
+from lightning_fleet.net.roster import Roster
+from lightning_fleet.settings import Endpoint, Settings
+
+_POLL_SECONDS = 0.5
+_ASK_SECONDS = 1.0
+_ASKS_PER_LOOKUP = 5
+
+
+class Discovery:
+    def __init__(
+        self,
+        card: Card,
+        settings: Settings,
+        interfaces: Interfaces,
+        listeners: Listeners,
+        roster: Roster,
+        problems: Problems,
+    ) -> None:
+        self._settings = settings
+        self._interfaces = interfaces
+        self._listeners = listeners
+        self._roster = roster
+        self._problems = problems
+        self._beacon = Beacon(card, interfaces, roster, problems)
+        self._mdns = Mdns(card, interfaces, roster)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        jobs = [self._watch(), *map(self._seek, self._settings.peers)]
+        self._tasks = [self._roster.thread.spawn(job) for job in jobs]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._beacon.close()
+        await self._mdns.close()
+
+    async def _watch(self) -> None:
+        for poll in itertools.count():
+            changed = self._interfaces.refresh()
+            self._listeners.refresh()
+            if changed:
+                self._roster.addresses_changed()
+            if changed or poll % 2 == 0:
+                self._beacon.announce()
+            await self._mdns.refresh()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _seek(self, endpoint: Endpoint) -> None:
+        """Keep an entry of `peers` among the leads."""
+        port = endpoint.port or self._settings.port
+        while True:
+            hosts = await self._resolve(endpoint.host)
+            for _ in range(_ASKS_PER_LOOKUP if hosts else 1):
+                usable = [host for host in hosts if self._interfaces.routes(host)]
+                if hosts and not usable:
+                    self._note_out_of_reach(endpoint.host)
+                for host in usable:
+                    if port:
+                        self._roster.sight(None, (host, port))
+                    else:
+                        self._beacon.ask(host)
+                await asyncio.sleep(_ASK_SECONDS)
+
+    async def _resolve(self, name: str) -> list[str]:
+        try:
+            return [str(ipaddress.ip_address(LOOPBACK.host if name.lower() == "localhost" else name))]
+        except ValueError:
+            pass
+        if self._interfaces.only_loopback:  # The look-up itself would leave the machine.
+            self._note_out_of_reach(name)
+            return []
+        # A daemon thread, because a look-up cannot be cancelled and an executor's would delay the exit.
+        hosts: list[str] = []
+        done = asyncio.Event()
+
+        def look_up() -> None:
+            try:
+                found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+                hosts.extend(dict.fromkeys(str(entry[4][0]) for entry in found))
+            except (OSError, UnicodeError):
+                pass
+            self._roster.thread.call_soon(done.set)
+
+        threading.Thread(target=look_up, name="macfleet-lookup", daemon=True).start()
+        await done.wait()
+        if not hosts:
+            self._problems.unusable_peer(name, "the name is not known. Check it, or give an IP address.")
+        return hosts
+
+    def _note_out_of_reach(self, host: str) -> None:
+        self._problems.unusable_peer(host, "MACFLEET_INTERFACES names no interface that leads there.")

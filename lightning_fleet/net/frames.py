@@ -1,0 +1,148 @@
+"""What crosses a lane: two lengths, a typed header and a raw payload. No I/O here."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from lightning_fleet.errors import ProtocolError
+from lightning_fleet.net.types import MAX_MESSAGE_BYTES, Address, Bytes, Lane, PeerId
+
+PREFIX = struct.Struct("<HI")
+MAX_HEADER_BYTES = 4096
+RECORD_BYTES = 16384  # The most that one TLS record holds.
+
+
+class _Header(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Request(_Header, frozen=True):
+    """Asks the lower id to use this connection for `lane`, in place of that `generation`."""
+
+    lane: Lane
+    generation: int
+
+
+class Adopt(_Header, frozen=True):
+    """The lower id's decision that this connection now carries `lane`."""
+
+    lane: Lane
+    generation: int
+
+
+class Message(_Header, frozen=True):
+    sequence: int
+    channel: str
+    tag: str
+
+
+class Ack(_Header, frozen=True):
+    """Every message with a sequence number below `count` has arrived."""
+
+    count: int
+
+
+class Signal(_Header, frozen=True):
+    pass
+
+
+class Keepalive(_Header, frozen=True):
+    pass
+
+
+class Whereabouts(_Header, frozen=True):
+    """Where `peer`, the sender or one of its peers, listens."""
+
+    peer: PeerId
+    addresses: tuple[Address, ...]
+
+
+class Goodbye(_Header, frozen=True):
+    """The sender is closing, having sent `count` messages."""
+
+    count: int
+
+
+class Farewell(_Header, frozen=True):
+    """The goodbye has arrived, and everything before it."""
+
+
+Header = Request | Adopt | Message | Ack | Signal | Keepalive | Whereabouts | Goodbye | Farewell
+Frame = list[memoryview]
+
+_encode = msgspec.msgpack.Encoder().encode
+_decoder: msgspec.msgpack.Decoder[Header] = msgspec.msgpack.Decoder(Header)
+
+
+def encode(header: Header, parts: Sequence[memoryview] = ()) -> Frame:
+    """The pieces to write. `parts` are referred to, not copied."""
+    packed = _encode(header)
+    if len(packed) > MAX_HEADER_BYTES:
+        raise ValueError(f"A channel's name and a tag must fit in {MAX_HEADER_BYTES} bytes. Shorten them.")
+    return [memoryview(PREFIX.pack(len(packed), sum(map(len, parts))) + packed), *parts]
+
+
+def decode_prefix(data: bytes | memoryview) -> tuple[int, int]:
+    """The sizes of the header and the payload, once they are known to be within the limits."""
+    header, payload = PREFIX.unpack_from(data)
+    if header > MAX_HEADER_BYTES or payload > MAX_MESSAGE_BYTES:
+        raise ProtocolError(
+            f"a frame of {header} + {payload} bytes is over the limit of "
+            f"{MAX_HEADER_BYTES} + {MAX_MESSAGE_BYTES}"
+        )
+    return header, payload
+
+
+def decode_header(data: bytes | memoryview) -> Header:
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise ProtocolError("a frame's header cannot be read") from None
+
+
+class Parser:
+    """Read into `space()`, then call `advance` with the count. Large payloads are read in place."""
+
+    def __init__(self) -> None:
+        self._staging = memoryview(bytearray(PREFIX.size + MAX_HEADER_BYTES + RECORD_BYTES))
+        self._staged = 0
+        self._partial: tuple[Header, Bytes] | None = None
+        self._missing = memoryview(b"")
+
+    def space(self) -> memoryview:
+        return self._missing if self._partial else self._staging[self._staged :]
+
+    def advance(self, count: int) -> list[tuple[Header, Bytes]]:
+        """The frames that `count` more bytes complete."""
+        if self._partial is None:
+            self._staged += count
+            return self._unstage()
+        self._missing = self._missing[count:]
+        if self._missing:
+            return []
+        frame, self._partial, self._missing = self._partial, None, memoryview(b"")
+        return [frame]
+
+    def _unstage(self) -> list[tuple[Header, Bytes]]:
+        frames = []
+        data = self._staging[: self._staged]
+        while len(data) >= PREFIX.size:
+            header_size, payload_size = decode_prefix(data)
+            start = PREFIX.size + header_size
+            if len(data) < start:
+                break
+            header = decode_header(data[PREFIX.size : start])
+            payload = np.empty(payload_size, np.uint8)
+            arrived, data = data[start : start + payload_size], data[start + payload_size :]
+            payload.data[: len(arrived)] = arrived
+            if len(arrived) == payload_size:
+                frames.append((header, payload))
+            else:
+                self._partial, self._missing = (header, payload), payload.data[len(arrived) :]
+        self._staging[: len(data)] = data
+        self._staged = len(data)
+        return frames

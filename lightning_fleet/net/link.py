@@ -1,0 +1,252 @@
+"""Everything between us and one paired process. Connections come and go; the link stays."""
+
+from __future__ import annotations
+
+import enum
+import math
+import ssl
+from dataclasses import dataclass
+from typing import Protocol
+
+from lightning_fleet.errors import ProtocolError
+from lightning_fleet.net import frames
+from lightning_fleet.net.channel import Mailroom
+from lightning_fleet.net.connection import Connection, Traffic
+from lightning_fleet.net.identity import Card
+from lightning_fleet.net.loop import TICK_SECONDS, LoopThread
+from lightning_fleet.net.sequencing import Receipts
+from lightning_fleet.net.types import Address, Bytes, Lane
+
+KEEPALIVE_SECONDS = 0.35
+SILENCE_SECONDS = 1.5
+REDIAL_SECONDS = 0.6
+GONE_SECONDS = 0.8
+MAX_ADDRESSES = 8
+_SIGNAL_BACKLOG_BYTES = 4 << 20
+
+
+class State(enum.Enum):
+    NEW = "paired, and not linked yet"
+    LINKED = "linked, though perhaps not reachable just now"
+    MISSING = "evidently ended; still dialled, and its messages kept, in case it has not"
+    FORGOTTEN = "silent for so long that it is up to the peer to come back"
+    ENDED = "said goodbye or broke the protocol"
+
+
+class LinkOwner(Protocol):
+    thread: LoopThread
+    mailroom: Mailroom
+    traffic: Traffic
+    forget_seconds: float
+
+    def dial(self, link: Link, lane: Lane) -> None: ...
+    def on_linked(self, link: Link) -> None: ...
+    def on_gone(self, link: Link) -> None: ...
+    def on_signal(self, link: Link, payload: bytes) -> None: ...
+    def on_whereabouts(self, link: Link, news: frames.Whereabouts) -> None: ...
+    def on_violation(self, link: Link, error: ProtocolError) -> None: ...
+
+
+@dataclass
+class _LaneState:
+    connection: Connection | None = None
+    generation: int = 0
+    dialled_at: float = -math.inf
+    redial_seconds: float = REDIAL_SECONDS
+
+
+class Link:
+    def __init__(self, card: Card, owner: LinkOwner) -> None:
+        self.card = card
+        self.peer = card.peer
+        self.state = State.NEW
+        self.host = ""
+        """Where the control lane leads, or last led."""
+        self.own_addresses: tuple[Address, ...] = ()
+        self._hints: list[Address] = []
+        self._dialled: list[Address] = []
+        self._owner = owner
+        self._thread = owner.thread
+        self._mailroom = owner.mailroom
+        self._lanes: dict[Lane, _LaneState] = {"control": _LaneState(), "data": _LaneState()}
+        self._receipts = Receipts()
+        self._heard_at = self._thread.now
+        self._refused_at = math.inf
+        self._leaving = False
+        self._final_count: int | None = None
+
+    # Finding it.
+
+    @property
+    def addresses(self) -> list[Address]:
+        """Anyone can send hints, so they never displace what the peer itself has said or shown."""
+        shown = [(self.host, self.card.port)] if self.host else []
+        return list(dict.fromkeys([*shown, *self._dialled, *self.own_addresses, *self._hints]))
+
+    def hint(self, address: Address) -> None:
+        if address not in self.addresses:
+            self._hints = [address, *self._hints][:MAX_ADDRESSES]
+            self.hurry()
+
+    def note_reached(self, address: Address) -> None:
+        self._dialled = list(dict.fromkeys([address, *self._dialled]))[:2]
+
+    def note_refused(self, host: str) -> None:
+        """Its port is closed or taken over. That says little unless `host` is where it last was."""
+        if host == self.host and self._lanes["control"].connection is None:
+            self._refused_at = min(self._refused_at, self._thread.now)
+
+    def hurry(self) -> None:
+        """Something has changed: if a lane is needed, do not wait for the next regular attempt."""
+        for lane in self._lanes.values():
+            lane.redial_seconds = TICK_SECONDS / 2
+        self._redial()
+
+    def needs(self, lane: Lane) -> bool:
+        """Whether a new connection is wanted. A silent one stays in use until it is replaced."""
+        connection = self._lanes[lane].connection
+        return self.state is not State.ENDED and (
+            connection is None
+            or (connection.reading and self._thread.now - connection.heard_at > SILENCE_SECONDS)
+        )
+
+    def generation(self, lane: Lane) -> int:
+        return self._lanes[lane].generation
+
+    def adopt(self, sock: ssl.SSLSocket, host: str, decision: frames.Adopt, announce: bool) -> None:
+        lane = self._lanes[decision.lane]
+        if lane.connection is not None:
+            lane.connection.close()
+        lane.connection = Connection(sock, self, self._thread, self._owner.traffic)
+        lane.generation = decision.generation
+        if announce:
+            lane.connection.send(frames.encode(decision))
+        if decision.lane == "data":
+            lane.connection.send(self._mailroom.take(self.peer, rewind=True))
+            self.attend()
+            return
+        self.host, self.state, self._refused_at = host, State.LINKED, math.inf
+        self._mailroom.set_gone(self.peer, False)
+        self.tell(self._receipts.ack())
+        if self._leaving:
+            self.say_goodbye()
+        self._owner.on_linked(self)
+        self.hurry()
+
+    # Using it.
+
+    def tell(self, header: frames.Header, *parts: memoryview) -> None:
+        """Send on the control lane, if it is up."""
+        if (connection := self._lanes["control"].connection) is not None:
+            connection.send(frames.encode(header, parts))
+
+    def signal(self, payload: bytes) -> None:
+        connection = self._lanes["control"].connection
+        if connection is not None and connection.backlog_bytes < _SIGNAL_BACKLOG_BYTES:
+            self.tell(frames.Signal(), *([memoryview(payload)] if payload else []))
+
+    def attend(self) -> None:
+        """Write what callers have queued, and read if there is room."""
+        if (connection := self._lanes["data"].connection) is not None:
+            connection.send(self._mailroom.take(self.peer))
+            self._regulate()
+
+    def tick(self) -> None:
+        now = self._thread.now
+        for connection in self._connections():
+            self._heard_at = max(self._heard_at, connection.heard_at)
+            if now - connection.spoke_at >= KEEPALIVE_SECONDS and not connection.backlog_bytes:
+                connection.send(frames.encode(frames.Keepalive()))
+        if self._receipts.unacknowledged_bytes:
+            self.tell(self._receipts.ack())
+        if self.state in (State.FORGOTTEN, State.ENDED):
+            self._mailroom.discard_outbox(self.peer)
+            if now - self._heard_at > SILENCE_SECONDS:
+                self._hang_up()
+        elif now - self._heard_at > self._owner.forget_seconds:
+            self._give_up(State.FORGOTTEN)
+        elif self.state is State.LINKED and now - self._refused_at >= GONE_SECONDS:
+            self._give_up(State.MISSING)
+        self._redial()
+
+    def on_frame(self, header: frames.Header, payload: Bytes) -> None:
+        match header:
+            case frames.Message():
+                if self._receipts.admit(header.sequence, len(payload)):
+                    self._mailroom.deliver(self.peer, header, payload)
+                # On the control lane, where neither bulk data nor a full inbox can hold it up.
+                if self._receipts.urgent:
+                    self.tell(self._receipts.ack())
+                self._regulate()
+            case frames.Ack():
+                self._mailroom.acknowledge(self.peer, header.count)
+            case frames.Signal():
+                self._owner.on_signal(self, payload.tobytes())
+            case frames.Whereabouts():
+                self._owner.on_whereabouts(self, header)
+            case frames.Goodbye():
+                self._final_count = header.count
+                self._regulate()
+            case frames.Farewell():
+                self._give_up(State.ENDED)
+            case frames.Request() | frames.Adopt():
+                raise ProtocolError("it repeated its handshake")
+
+    def on_broken(self, connection: Connection, error: OSError | ProtocolError) -> None:
+        for lane in self._lanes.values():
+            if lane.connection is connection:
+                lane.connection = None
+        if isinstance(error, ProtocolError):
+            self._owner.on_violation(self, error)
+            self.end()
+        self.hurry()
+
+    # Ending it.
+
+    def say_goodbye(self) -> None:
+        self._leaving = True
+        self.tell(frames.Goodbye(self._mailroom.sent_count(self.peer)))
+
+    def worth_waiting_for(self, linger: float) -> bool:
+        """While closing: whether it may yet answer our goodbye. Undelivered messages buy it more time."""
+        patience = linger if self._mailroom.owes(self.peer) else SILENCE_SECONDS
+        return self.state is State.LINKED and self._thread.now - self._heard_at <= patience
+
+    def end(self) -> None:
+        self._give_up(State.ENDED)
+        self._mailroom.discard_outbox(self.peer)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        for lane in self._lanes.values():
+            if lane.connection is not None:
+                lane.connection.close()
+                lane.connection = None
+
+    def _connections(self) -> list[Connection]:
+        return [lane.connection for lane in self._lanes.values() if lane.connection is not None]
+
+    def _regulate(self) -> None:
+        """Pause the data lane while the inbox is full, except to hear out a peer that is leaving."""
+        if (connection := self._lanes["data"].connection) is not None:
+            connection.set_reading(self._final_count is not None or self._mailroom.may_read(self.peer))
+        if self._final_count is not None and self._final_count <= self._receipts.count:
+            self.tell(frames.Farewell())
+            self._final_count = None
+            self._give_up(State.ENDED)
+
+    def _redial(self) -> None:
+        """One lane at a time: while the control lane is down, a second search would only cost sockets."""
+        name = next((name for name in self._lanes if self.needs(name)), None)
+        if name is None or self.state is State.FORGOTTEN:
+            return
+        lane = self._lanes[name]
+        if self._thread.now - lane.dialled_at >= lane.redial_seconds:
+            lane.dialled_at, lane.redial_seconds = self._thread.now, REDIAL_SECONDS
+            self._owner.dial(self, name)
+
+    def _give_up(self, state: State) -> None:
+        was_linked, self.state = self.state is State.LINKED, state
+        self._mailroom.set_gone(self.peer, True)
+        if was_linked:
+            self._owner.on_gone(self)

@@ -1,0 +1,106 @@
+"""Discovery by multicast DNS (Bonjour). The service's name holds the code's number and the id."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import zeroconf
+from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
+
+from lightning_fleet.net import sockets
+from lightning_fleet.net.identity import Card
+from lightning_fleet.net.interfaces import Interfaces
+from lightning_fleet.net.roster import Roster
+
+SERVICE = "_macfleet._tcp.local."
+_TTL_SECONDS = 120  # A killed process cannot withdraw its records.
+_REPEAT_SECONDS = 10.0
+_MAX_NAMES = 256
+# On macOS a unicast reply may go to the system's responder instead of to us.
+_MULTICAST_REPLY = zeroconf.DNSQuestionType.QM
+
+
+class Mdns:
+    def __init__(self, card: Card, interfaces: Interfaces, roster: Roster) -> None:
+        self._card = card
+        self._interfaces = interfaces
+        self._roster = roster
+        self._thread = roster.thread
+        self._ours = re.compile(rf"{card.number}-([0-9a-f]{{16}})\.{re.escape(SERVICE)}")
+        self._zeroconf: AsyncZeroconf | None = None
+        self._browser: AsyncServiceBrowser | None = None
+        self._hosts: list[str] = []
+        self._published_at = -math.inf
+        self._peers: dict[str, str] = {}
+        self._resolving: set[str] = set()
+
+    async def refresh(self) -> None:
+        hosts = [interface.host for interface in self._interfaces.external]
+        if hosts and (hosts != self._hosts or self._thread.now - self._published_at > _REPEAT_SECONDS):
+            self._hosts, self._published_at = hosts, self._thread.now
+            try:
+                await self._publish()
+            except (OSError, zeroconf.Error):  # Port 5353 may be held. The beacon covers until the retry.
+                await self.close()
+        for name in self._peers:
+            self._look_up(name)
+
+    async def close(self) -> None:
+        service, browser, self._zeroconf, self._browser = self._zeroconf, self._browser, None, None
+        self._peers.clear()
+        if browser is not None:
+            await browser.async_cancel()
+        if service is not None:
+            # One goodbye now; zeroconf would space three over a quarter of a second.
+            if (goodbye := service.zeroconf.generate_unregister_all_services()) is not None:
+                service.zeroconf.async_send(goodbye)
+            await service.async_close()
+
+    async def _publish(self) -> None:
+        if self._zeroconf is None:
+            self._zeroconf = AsyncZeroconf(list(self._hosts), ip_version=zeroconf.IPVersion.V4Only)
+        service = self._zeroconf.zeroconf
+        await service.async_update_interfaces(list(self._hosts))
+        for transport in service.engine.readers:
+            sockets.own(transport.sock)
+        info = AsyncServiceInfo(
+            SERVICE,
+            f"{self._card.number}-{self._card.peer}.{SERVICE}",
+            port=self._card.port,
+            parsed_addresses=self._hosts,
+            server=f"macfleet-{self._card.peer}.local.",  # Claiming a Mac's own name makes it rename itself.
+            host_ttl=_TTL_SECONDS,
+            other_ttl=_TTL_SECONDS,
+        )
+        await service.async_update_service(info)  # Unlike registering, this does not probe: ids are unique.
+        if self._browser is None:
+            self._browser = AsyncServiceBrowser(
+                service, SERVICE, handlers=[self._on_change], question_type=_MULTICAST_REPLY
+            )
+
+    def _on_change(self, name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
+        if state_change is zeroconf.ServiceStateChange.Removed:
+            self._peers.pop(name, None)
+        elif (match := self._ours.fullmatch(name)) and len(self._peers) < _MAX_NAMES:
+            self._peers[name] = match[1]
+            self._look_up(name)
+
+    def _look_up(self, name: str) -> None:
+        if name not in self._resolving and not self._roster.is_reachable(self._peers[name]):
+            self._resolving.add(name)
+            self._thread.spawn(self._resolve(name, self._peers[name]))
+
+    async def _resolve(self, name: str, peer: str) -> None:
+        info = AsyncServiceInfo(SERVICE, name)
+        try:
+            if self._zeroconf is not None:
+                await info.async_request(self._zeroconf.zeroconf, 3000, _MULTICAST_REPLY)
+        except zeroconf.Error:  # It was closed meanwhile.
+            return
+        finally:
+            self._resolving.discard(name)
+        for host in info.parsed_addresses(zeroconf.IPVersion.V4Only):
+            # Anyone can announce anything, so only addresses on our own networks are dialled.
+            if info.port and any(interface.is_beside(host) for interface in self._interfaces.external):
+                self._roster.sight(peer, (host, info.port))

@@ -1,0 +1,224 @@
+"""The network layer's one entry point."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from lightning_fleet.errors import FleetError, RendezvousError
+from lightning_fleet.invitation import Code
+from lightning_fleet.net.channel import Channel, Mailroom, fresh
+from lightning_fleet.net.discovery import Discovery
+from lightning_fleet.net.identity import PROTOCOL_VERSION, Card, Identity, printable
+from lightning_fleet.net.interfaces import Interfaces
+from lightning_fleet.net.link import Link
+from lightning_fleet.net.listeners import Listeners
+from lightning_fleet.net.loop import LoopThread
+from lightning_fleet.net.pairing import Gate
+from lightning_fleet.net.problems import Problems
+from lightning_fleet.net.roster import MeshListener, Roster
+from lightning_fleet.net.sockets import Stream
+from lightning_fleet.net.types import MAX_SIGNAL_BYTES, PeerId
+from lightning_fleet.settings import Settings
+
+_MIN_FORGET_SECONDS = 120.0
+_JOIN_SECONDS = 10.0
+logger = logging.getLogger("lightning_fleet")
+
+
+class Mesh:
+    """Links to every process that has the code, kept up by one daemon thread.
+
+    If code on that thread fails, the mesh stops and its methods and channels raise the reason.
+    """
+
+    _roster: Roster
+
+    def __init__(self, code: Code, settings: Settings, listener: MeshListener) -> None:
+        self._identity = Identity()
+        self.me: PeerId = self._identity.peer
+        self.port = 0
+        self._code = code
+        self._settings = settings
+        self._listener = listener
+        self._thread = LoopThread(self._fail)
+        self._interfaces = Interfaces(settings.interfaces)
+        self._problems = Problems(self._now)
+        self._mailroom = Mailroom(self.me, self.name_of, self._attend)
+        self._lifecycle = threading.Lock()
+        self._started = False
+        self._early_calls: list[Callable[[], object]] = []
+        self._failure: FleetError | None = None
+        self._linger: float | None = None
+        self._leave = asyncio.Event()
+
+    def start(self) -> None:
+        """Returns once listening."""
+        with self._lifecycle:
+            if self._started or self._linger is not None:
+                raise FleetError("A mesh can be started only once. Make a new one.")
+            interfaces, thread, problems = self._interfaces, self._thread, self._problems
+            interfaces.refresh()
+            listeners = Listeners(self._settings.port, interfaces, thread, problems, self._answer)
+            self.port = listeners.port
+            card = Card(PROTOCOL_VERSION, self._code.number, self.me, self.port, self._settings.name)
+            try:
+                gate = Gate(self._code, self._identity, card, self._now)
+            except OSError as error:
+                listeners.close()
+                raise RendezvousError(
+                    f"Cannot set up encryption: {error}. Set TMPDIR to a folder that can be written."
+                ) from error
+            forget = max(self._settings.timeout, _MIN_FORGET_SECONDS)
+            self._roster = Roster(gate, interfaces, thread, self._mailroom, problems, self._listener, forget)
+            discovery = Discovery(card, self._settings, interfaces, listeners, self._roster, problems)
+            _running.add(self)
+            thread.prepare()
+            for function in self._early_calls:
+                thread.call_soon(function)
+            self._started = True
+            thread.start(self._run(listeners, discovery))
+
+    def close(self, linger: float = 5.0) -> None:
+        """Spend up to `linger` seconds delivering what is queued, then leave nothing behind."""
+        with self._lifecycle:
+            if self._linger is None:
+                self._linger = linger
+                self._mailroom.close(FleetError("This machine has left the fleet."))
+                if self._started:
+                    self._thread.call_soon(self._leave.set)
+        if self in _running:
+            self._thread.join(self._linger + _JOIN_SECONDS)
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Run `function` on the mesh's thread, unless that has ended."""
+        self._raise_if_failed()
+        if not self._started:
+            with self._lifecycle:
+                if not self._started:
+                    self._early_calls.append(function)
+                    return
+        self._thread.call_soon(function)
+
+    def name_of(self, peer: PeerId) -> str:
+        names = {each: link.card.name for each, link in self._links().items()}
+        names[self.me] = printable(self._settings.name)
+        if (name := names.get(peer)) is None:
+            return f"machine {printable(peer[:4])}"
+        return f"{name}#{peer[:4]}" if list(names.values()).count(name) > 1 else name
+
+    def peers(self) -> frozenset[PeerId]:
+        """Those that were linked at some time and are not gone."""
+        self._raise_if_failed()
+        return frozenset(link.peer for link in self._roster.linked()) if self._started else frozenset()
+
+    def signal(self, peer: PeerId, payload: bytes) -> None:
+        """Best effort and in order. It never blocks, and never queues behind channels' messages."""
+        self._raise_if_failed()
+        if len(payload) > MAX_SIGNAL_BYTES:
+            raise ValueError(f"A signal of {len(payload)} bytes is over the limit of {MAX_SIGNAL_BYTES}.")
+        if (link := self._links().get(peer)) is not None:
+            self._thread.call_soon(link.signal, bytes(payload))
+
+    def channel(self, name: str) -> Channel:
+        return self._mailroom.channel(name)
+
+    @property
+    def bytes_sent(self) -> int:
+        """On all links, with frame headers and TLS records. Handshakes and discovery are not counted."""
+        return self._roster.traffic.sent if self._started else 0
+
+    @property
+    def bytes_received(self) -> int:
+        return self._roster.traffic.received if self._started else 0
+
+    def problems(self) -> list[str]:
+        """What may be keeping machines away: sentences with the cause and the fix."""
+        self._raise_if_failed()
+        return [*self._interfaces.problems(), *self._problems.sentences()] if self._started else []
+
+    def mismatched(self) -> list[str]:
+        """The problems about machines with our number but other words, or another protocol version."""
+        self._raise_if_failed()
+        return self._problems.sentences(only_mismatches=True)
+
+    async def _run(self, listeners: Listeners, discovery: Discovery) -> None:
+        try:
+            try:
+                discovery.start()
+                self._thread.spawn(self._tick())
+                await self._leave.wait()
+                self._roster.say_goodbye()
+            finally:
+                await discovery.close()
+            linger = self._linger or 0.0
+            deadline = time.monotonic() + linger
+            while time.monotonic() < deadline and any(
+                link.worth_waiting_for(linger) for link in self._links().values()
+            ):
+                await asyncio.sleep(0.005)
+        finally:
+            listeners.close()
+            self._roster.close()
+
+    async def _tick(self) -> None:
+        while True:
+            await self._thread.tick()
+            self._roster.tick()
+
+    async def _answer(self, stream: Stream) -> None:
+        await self._roster.switchboard.answer(stream)
+
+    def _now(self) -> float:
+        return self._thread.now
+
+    def _links(self) -> dict[PeerId, Link]:
+        return self._roster.links if self._started else {}
+
+    def _attend(self, peer: PeerId) -> None:
+        # With no link there is nothing to do: a new data lane starts by emptying the outbox.
+        if (link := self._links().get(peer)) is not None:
+            self._thread.call_soon(link.attend)
+
+    def _fail(self, cause: BaseException) -> None:
+        if self._failure is None:
+            self._failure = FleetError(
+                f"The fleet's network thread stopped on {cause!r}. This is a bug in lightning-fleet; "
+                "please report it with this traceback."
+            )
+            self._failure.__cause__ = cause
+            logger.error("%s", self._failure, exc_info=cause)
+            self._mailroom.close(self._failure)
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise fresh(self._failure)
+
+    def _disown(self) -> None:
+        self._failure = FleetError(
+            "A forked process, such as a DataLoader worker, cannot use its parent's fleet. "
+            "Communicate from the main process only."
+        )
+        self._lifecycle, self._linger = threading.Lock(), 0.0
+        self._mailroom.disown(self._failure)
+
+
+_running: weakref.WeakSet[Mesh] = weakref.WeakSet()
+_inherited: list[Mesh] = []  # Never collected, because finalizers would act on the parent's event loop.
+
+
+def _disown_in_child() -> None:
+    for mesh in _running:
+        mesh._disown()
+        _inherited.append(mesh)
+    _running.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,106 @@
+"""What stands in the way of a fleet, as sentences for the people waiting for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_fleet.net.identity import Card
+from lightning_fleet.net.types import Address
+
+_MAX_NOTES = 16
+_PASSING_SECONDS = 10.0
+_LASTING_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class _Note:
+    sentence: str
+    expires_at: float
+    mismatch: bool
+
+
+class Problems:
+    """Written on the mesh's thread, read on any. Each subject has one note, which expires."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._notes: dict[object, _Note] = {}
+
+    def sentences(self, *, only_mismatches: bool = False) -> list[str]:
+        notes = [note for note in self._notes.values() if note.expires_at > self._clock()]
+        return list(dict.fromkeys(note.sentence for note in notes if note.mismatch or not only_mismatches))
+
+    def resolve(self, subject: object) -> None:
+        self._notes = {key: note for key, note in self._notes.items() if key != subject}
+
+    def wrong_words(self, card: Card, host: str) -> None:
+        sentence = (
+            f"{card.name} ({host}) has a code with the same number but other words. "
+            "If it should be in this fleet, type the same code on both machines."
+        )
+        self._note(card.peer, sentence, _LASTING_SECONDS, mismatch=True)
+
+    def wrong_version(self, card: Card, host: str, ours: int) -> None:
+        sentence = (
+            f"{card.name} ({host}) speaks protocol version {card.version} and this machine speaks {ours}. "
+            "Install the same version of lightning-fleet on both."
+        )
+        self._note(card.peer, sentence, _LASTING_SECONDS, mismatch=True)
+
+    def wrong_number(self, card: Card, address: Address) -> None:
+        self._note(
+            address,
+            f"{card.name} ({address[0]}), named in MACFLEET_PEERS, has a code that starts with "
+            f"{card.number}. Type the same code on both machines.",
+        )
+
+    def violation(self, card: Card, error: Exception) -> None:
+        sentence = (
+            f"{card.name} was disconnected because {error}. "
+            "Install the same version of lightning-fleet on both machines, and start it again."
+        )
+        self._note(card.peer, sentence, _LASTING_SECONDS)
+
+    def denied(self) -> None:
+        self._note(
+            "denied",
+            "This machine is not allowed to send to the local network (no route to host). On a Mac, allow "
+            "the app that runs Python in System Settings > Privacy & Security > Local Network, or start it "
+            "from Terminal. Until then, name this machine in MACFLEET_PEERS on the others so that they "
+            "dial it.",
+        )
+
+    def too_many_guesses(self, host: str) -> None:
+        self._note(
+            "guesses",
+            f"Pairing with {host} is being slowed down after too many wrong codes. Stop the machines that "
+            "have a wrong code, or use a code with another number.",
+        )
+
+    def unreachable(self, address: Address, error: Exception) -> None:
+        reason = getattr(error, "strerror", None) or str(error) or "no answer"
+        self._note(
+            address,
+            f"Cannot connect to {address[0]} port {address[1]}: {reason}. Check that the script is running "
+            "there and that its firewall lets Python accept connections.",
+        )
+
+    def unusable_peer(self, host: str, reason: str) -> None:
+        self._note(host, f"Cannot use {host} in MACFLEET_PEERS: {reason}")
+
+    def cannot_listen(self, address: Address, error: OSError) -> None:
+        self._note(
+            address,
+            f"Cannot listen on {address[0]} port {address[1]}: {error.strerror}. "
+            "Stop the program that uses it, or name the other machines in MACFLEET_PEERS.",
+        )
+
+    def _note(
+        self, subject: object, sentence: str, seconds: float = _PASSING_SECONDS, *, mismatch: bool = False
+    ) -> None:
+        # Replaced, not changed, so that readers need no lock.
+        notes = {**self._notes, subject: _Note(sentence, self._clock() + seconds, mismatch)}
+        if len(notes) > _MAX_NOTES:
+            del notes[min(notes, key=lambda key: notes[key].expires_at)]
+        self._notes = notes

@@ -1,0 +1,164 @@
+"""Non-blocking sockets that behave alike on macOS, Linux and Windows, and stay out of forked children."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import ssl
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol, TypeVar
+
+from lightning_fleet.net.interfaces import Interface
+from lightning_fleet.net.types import Address
+
+_IP_BOUND_IF = 25  # macOS; Python has no name for it.
+
+
+class _HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+_Owned = TypeVar("_Owned", bound=_HasDescriptor)
+_Result = TypeVar("_Result")
+_owned: weakref.WeakSet[_HasDescriptor] = weakref.WeakSet()
+
+
+class SendDenied(OSError):
+    """The system refused at once to send, as macOS does without the Local Network permission."""
+
+
+def own(sock: _Owned) -> _Owned:
+    """Keep `sock` out of forked children, whose copy would make a killed parent look alive."""
+    _owned.add(sock)
+    return sock
+
+
+def _release_in_child() -> None:
+    # Replaced, not closed: the socket objects still hold these numbers and will close them.
+    null = os.open(os.devnull, os.O_RDWR)
+    for sock in list(_owned):
+        if sock.fileno() >= 0:
+            os.dup2(null, sock.fileno(), inheritable=False)
+    os.close(null)
+    _owned.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_release_in_child)
+
+
+def create(kind: socket.SocketKind, host: str = "") -> socket.socket:
+    return prepare(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, kind))
+
+
+def prepare(sock: socket.socket) -> socket.socket:
+    own(sock).setblocking(False)
+    if sock.type == socket.SOCK_STREAM:
+        try_option(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def try_option(sock: socket.socket, level: int, option: int, value: int | bytes) -> None:
+    """For options we can do without. macOS refuses all of them on a connection that was just reset."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(level, option, value)
+
+
+def pin(sock: socket.socket, interface: Interface) -> None:
+    """Send through `interface` whatever the routing table says, where the system allows that."""
+    if interface.is_loopback:
+        return
+    with contextlib.suppress(OSError):
+        if sys.platform == "darwin":
+            sock.setsockopt(socket.IPPROTO_IP, _IP_BOUND_IF, socket.if_nametoindex(interface.name))
+        elif sys.platform == "linux":
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.name.encode())
+
+
+def is_denial(error: OSError) -> bool:
+    return error.errno == errno.EHOSTUNREACH
+
+
+async def connect(address: Address, through: Interface | None) -> socket.socket:
+    sock = create(socket.SOCK_STREAM, address[0])
+    try:
+        if through is not None:
+            pin(sock, through)
+            sock.bind((through.host, 0))
+        try:
+            sock.connect(address)
+        except BlockingIOError:
+            await _ready(sock, write=True)
+        except OSError as error:
+            raise SendDenied(*error.args) if is_denial(error) else error from None
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+class Stream:
+    """A connection during its handshake. It reads no byte more than it is asked for."""
+
+    def __init__(self, sock: socket.socket, host: str) -> None:
+        self.host = host
+        self._sock = sock
+        self._detached = False
+
+    async def read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (chunk := await self._retry(partial(self._sock.recv, count - len(data)))):
+                raise ConnectionResetError("the connection was closed")
+            data += chunk
+        return data
+
+    async def write(self, data: bytes) -> None:
+        while data:
+            data = data[await self._retry(partial(self._sock.send, data), write=True) :]
+
+    async def start_tls(self, context: ssl.SSLContext) -> bytes | None:
+        """Returns the other side's certificate."""
+        serving = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._sock = secure = own(context.wrap_socket(self._sock, serving, do_handshake_on_connect=False))
+        await self._retry(secure.do_handshake)
+        return secure.getpeercert(binary_form=True)
+
+    def detach(self) -> ssl.SSLSocket:
+        """Hand over the encrypted socket, which `close` then leaves alone."""
+        if not isinstance(secure := self._sock, ssl.SSLSocket):
+            raise TypeError("The connection is not encrypted yet.")
+        self._detached = True
+        return secure
+
+    def close(self) -> None:
+        if not self._detached:
+            self._sock.close()
+
+    async def _retry(self, operation: Callable[[], _Result], *, write: bool = False) -> _Result:
+        while True:
+            try:
+                return operation()
+            except ssl.SSLWantReadError:
+                await _ready(self._sock, write=False)
+            except ssl.SSLWantWriteError:
+                await _ready(self._sock, write=True)
+            except BlockingIOError:
+                await _ready(self._sock, write=write)
+
+
+async def _ready(sock: socket.socket, *, write: bool) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    (loop.add_writer if write else loop.add_reader)(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if write else loop.remove_reader)(sock.fileno())
