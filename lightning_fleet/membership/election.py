@@ -1,0 +1,196 @@
+"""Who leads, and which members form the next view. Messages in, messages out, time as an argument.
+
+The most senior member in reach leads, and declares a view of those that all hear each other. Views need
+no vote, because nothing rests on their being right: a collective completes only among members that hold
+the same view, and the journal decides whose state counts.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import combinations
+
+from lightning_fleet.membership.gossip import HEARTBEAT_SECONDS, Liveness
+from lightning_fleet.membership.messages import Goodbye, Heartbeat, Message, Phase, Probe, Profile, View, Vouch
+from lightning_fleet.net import PeerId
+from lightning_fleet.settings import MAX_NODES
+
+QUIET_SECONDS = 2.5  # without `nodes`, the fleet starts when nobody new has come for this long
+_ASTRAY_AFTER = 2.0
+
+Outgoing = list[tuple[PeerId, Message]]
+
+
+class Membership:
+    """One process's opinion of the fleet."""
+
+    def __init__(self, me: PeerId, profile: Profile, now: float) -> None:
+        self.me = me
+        self.profile = profile
+        self.phase = Phase.FORMING
+        self.view: View | None = None
+        self.progress = 0
+        self.peers: dict[PeerId, Heartbeat] = {}
+        self.departed: dict[PeerId, Goodbye] = {}
+        self.reachable: frozenset[PeerId] = frozenset()
+        self.liveness = Liveness()
+        self._arrival = 0 if profile.founder else 1
+        self._follows = me
+        self._view_number = 0
+        self._astray_since: dict[PeerId, float] = {}
+        self._last_newcomer = now
+        self._next_heartbeat = now
+        self._announced: object = None
+
+    def receive(self, peer: PeerId, message: Message, now: float) -> Outgoing:
+        """Take in a message. Its consequences follow at the next `tick`."""
+        self.liveness.advance(now)
+        if peer in self.departed:
+            return []
+        match message:
+            case Heartbeat():
+                if peer not in self.peers:
+                    self._last_newcomer = now
+                self.peers[peer] = message
+                self.liveness.heard(peer, now)
+            case Probe():
+                vouch = self.liveness.answer(message, now)
+                return [(peer, vouch)] if vouch else []
+            case Vouch():
+                self.liveness.vouched(message, now)
+            case Goodbye():
+                self.departed[peer] = message
+                self.lost(peer)
+        return []
+
+    def lost(self, peer: PeerId) -> None:
+        """The peer's process has ended, so there is no silence to wait out."""
+        self.liveness.forget(peer)
+        self.peers.pop(peer, None)
+        self._astray_since.pop(peer, None)
+
+    def stand_by(self) -> None:
+        self.phase, self.view = Phase.STANDBY, None
+
+    def get_ready(self) -> None:
+        """Ask for a place in the view, behind those already there, so that ranks stay as they are."""
+        if self.phase is Phase.STANDBY:
+            self._arrival = 1 + max([self._arrival, *(peer.arrival for peer in self.peers.values())])
+            self.phase = Phase.READY
+
+    def tick(self, now: float) -> Outgoing:
+        self.liveness.advance(now)
+        self.reachable = self.liveness.reachable(now)
+        if self.phase is Phase.FORMING:
+            self._form(now)
+        if self.phase is Phase.READY and not self.profile.fixed:
+            self._keep_view(now)
+        return self._announce(now)
+
+    def in_phase(self, phase: Phase) -> list[PeerId]:
+        """Reachable peers of our kind of fleet in `phase`, the most senior first."""
+        found = (
+            peer
+            for peer, heartbeat in self.peers.items()
+            if peer in self.reachable
+            and heartbeat.phase is phase
+            and heartbeat.profile.fixed == self.profile.fixed
+        )
+        return sorted(found, key=self._seniority)
+
+    @property
+    def wanted(self) -> int | None:
+        """How many machines the first view needs: the most that any of them asks for."""
+        profiles = [self.profile, *(self.peers[peer].profile for peer in self.in_phase(Phase.FORMING))]
+        return max((profile.nodes for profile in profiles if profile.nodes), default=None)
+
+    def _form(self, now: float) -> None:
+        running = self.in_phase(Phase.READY)
+        for view in (self.peers[peer].view for peer in running):
+            if view is not None and self.me in view.members:
+                return self._install(view)
+        if running and not self.profile.fixed:
+            return self.stand_by()
+
+        waiting = self.in_phase(Phase.FORMING)
+        self._follows = min([self.me, *waiting], key=self._seniority)
+        members = self._connected([peer for peer in waiting if self.peers[peer].follows == self.me])
+        quiet = not running and now - self._last_newcomer >= QUIET_SECONDS
+        if self._follows == self.me and (len(members) >= self.wanted if self.wanted else quiet):
+            self._install(View(1, members))
+        return None
+
+    def _keep_view(self, now: float) -> None:
+        candidates = [peer for peer in self.in_phase(Phase.READY) if not self._is_astray(peer, now)]
+        self._follows = min([self.me, *candidates], key=self._seniority)
+        if self._follows == self.me:
+            self._lead(candidates)
+            return
+        declared = self.peers[self._follows].view
+        if declared is not None and declared.leader == self._follows and declared.number > self._view_number:
+            if self.me in declared.members:
+                self._install(declared)
+            else:
+                self.view = None
+
+    def _lead(self, candidates: list[PeerId]) -> None:
+        current = self.view.members if self.view else ()
+        # A member may not yet have heard of its first view, or of the old leader's death.
+        unaware = [peer for peer in self.in_phase(Phase.FORMING) if peer in current]
+        willing = [peer for peer in candidates if peer in current or self.peers[peer].follows == self.me]
+        members = self._connected(willing + unaware)
+        heartbeats = [self.peers[peer] for peer in members[1:]]
+        outbid = any(
+            beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number
+            for beat in heartbeats
+        )
+        if members != current or outbid:
+            highest = max([self._view_number, *(beat.view_number for beat in self.peers.values())])
+            self._install(View(highest + 1, members))
+
+    def _is_astray(self, peer: PeerId, now: float) -> bool:
+        """Whether the peer keeps following a leader that we cannot reach."""
+        leader = self.peers[peer].follows
+        if leader == self.me or leader in self.reachable:
+            self._astray_since.pop(peer, None)
+            return False
+        return now - self._astray_since.setdefault(peer, now) > _ASTRAY_AFTER
+
+    def _connected(self, peers: list[PeerId]) -> tuple[PeerId, ...]:
+        """Us and as many of `peers` as all hear each other. The worst connected go first."""
+        hears = {peer: self.peers[peer].hears for peer in peers if self.me in self.peers[peer].hears}
+        while broken := Counter(
+            peer for a, b in combinations(hears, 2) if a not in hears[b] or b not in hears[a] for peer in (a, b)
+        ):
+            del hears[max(broken, key=lambda peer: (broken[peer], self._seniority(peer)))]
+        return (self.me, *sorted(hears, key=self._seniority))[:MAX_NODES]
+
+    def _seniority(self, peer: PeerId) -> tuple[int, str, PeerId]:
+        if peer == self.me:
+            return self._arrival, self.profile.name, peer
+        return self.peers[peer].arrival, self.peers[peer].profile.name, peer
+
+    def _install(self, view: View) -> None:
+        self.phase, self.view, self._view_number, self._follows = Phase.READY, view, view.number, view.leader
+
+    def _announce(self, now: float) -> Outgoing:
+        """Heartbeats when they are due, and at once when there is news."""
+        news = (self.phase, self._follows, self.reachable, self.view)
+        due = now >= self._next_heartbeat
+        if not due and news == self._announced:
+            return []
+        self._announced, self._next_heartbeat = news, now + HEARTBEAT_SECONDS
+        heartbeat = self.heartbeat()
+        return [*((peer, heartbeat) for peer in self.peers), *self.liveness.probes(now)]
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(
+            profile=self.profile,
+            phase=self.phase,
+            arrival=self._arrival,
+            follows=self._follows,
+            hears=self.reachable,
+            view=self.view,
+            view_number=self._view_number,
+            progress=self.progress,
+        )

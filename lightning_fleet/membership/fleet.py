@@ -1,0 +1,232 @@
+"""The handle that runs the membership state machine on real links and a real clock."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import msgspec
+
+from lightning_fleet.errors import FleetError, PeerError, RendezvousError
+from lightning_fleet.membership import forming
+from lightning_fleet.membership.election import Membership
+from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
+from lightning_fleet.net import Channel, Mesh, PeerId
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import listing, log, printable, show_messages
+
+T = TypeVar("T")
+_LINGER_SECONDS = 5.0
+_REMINDER_SECONDS = 15.0
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class ViewEnded(FleetError):
+    """The view that an operation was bound to has ended. Nothing is lost: retry under the next one."""
+
+
+class Fleet:
+    """This process's place in a fleet. With `fixed`, the members are those of the first view, for good."""
+
+    def __init__(self, settings: Settings, *, fixed: bool = False) -> None:
+        self.settings = settings
+        self.code = settings.code or forming.own_code()
+        self.mesh = Mesh(self.code, settings, self)
+        self.me = self.mesh.me
+        self.closed = False
+        profile = Profile(settings.name, settings.nodes, fixed, founder=settings.code is None)
+        self._state = Membership(self.me, profile, time.monotonic())
+        self._changed = threading.Condition()
+        self._view_channel: tuple[View, Channel] | None = None
+        self._watched: dict[Channel, frozenset[PeerId]] = {}
+        self._gone: set[PeerId] = set()
+        self._pid = os.getpid()
+
+    def open(self) -> None:
+        """Wait until this machine is in the first view, or has found the fleet already running."""
+        show_messages()
+        if self.settings.code is None:
+            log.info(forming.invitation(self.code, self.settings))
+        self.mesh.start()
+        atexit.register(self._close_at_exit)
+        try:
+            self._await_start()
+        except BaseException as error:
+            self.close(str(error) or type(error).__name__)
+            raise
+
+    def close(self, reason: str | None = None) -> None:
+        """Leave. A `reason` tells the others that the script did not simply end."""
+        if self.closed or os.getpid() != self._pid:
+            return
+        atexit.unregister(self._close_at_exit)
+        try:
+            if reason is None:
+                self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
+        finally:
+            with self._changed:
+                self.closed = True
+                self._send((peer, Goodbye(reason and printable(reason))) for peer in self.mesh.peers())
+                self._publish(time.monotonic())
+            self.mesh.close(linger=_LINGER_SECONDS if reason is None else 0.5)
+
+    @property
+    def view(self) -> View | None:
+        return self._state.view
+
+    @property
+    def is_standing_by(self) -> bool:
+        return self._state.phase is Phase.STANDBY
+
+    def peers(self, phase: Phase) -> list[PeerId]:
+        """The peers in reach that are in `phase`, the most senior first."""
+        with self._changed:
+            return self._state.in_phase(phase)
+
+    def departed(self) -> frozenset[PeerId]:
+        with self._changed:
+            return frozenset(self._state.departed)
+
+    def names(self, peers: Iterable[PeerId]) -> str:
+        return listing(map(self.mesh.name_of, peers))
+
+    def fate(self, peer: PeerId) -> str:
+        """What became of a peer that is no longer with us, as the end of a sentence."""
+        goodbye = self._state.departed.get(peer)
+        if goodbye is not None:
+            return f"left ({printable(goodbye.reason)})" if goodbye.reason else "left"
+        if peer in self._gone:
+            return "crashed or was killed"
+        if peer in self._state.reachable:
+            return "is out of step, or cannot reach every other machine"
+        return "stopped answering (asleep, frozen or off the network)"
+
+    def report_progress(self, rounds: int) -> None:
+        self._state.progress = rounds
+
+    def progress_of(self, peer: PeerId) -> int:
+        heartbeat = self._state.peers.get(peer)
+        return heartbeat.progress if heartbeat else 0
+
+    def stand_by(self) -> None:
+        self._update(self._state.stand_by)
+
+    def get_ready(self) -> None:
+        self._update(self._state.get_ready)
+
+    def wait_for(self, condition: Callable[[], T], timeout: float) -> T:
+        """The first true value of `condition`, which is tried at each change, or its last one."""
+        with self._changed:
+            return self._changed.wait_for(condition, timeout)
+
+    def view_channel(self) -> tuple[View, Channel] | None:
+        """The current view with its channel, which raises `ViewEnded` once there is another."""
+        return self._view_channel
+
+    def channel(self, name: str, members: Iterable[PeerId]) -> Channel:
+        """A channel that raises `PeerError` once one of `members` is lost."""
+        channel = self.mesh.channel(name)
+        self._update(lambda: self._watched.update({channel: frozenset(members) - {self.me}}))
+        return channel
+
+    def on_linked(self, peer: PeerId) -> None:
+        with self._changed:
+            self._gone.discard(peer)
+            self._send([(peer, self._state.heartbeat())])
+
+    def on_signal(self, peer: PeerId, payload: bytes) -> None:
+        try:
+            message = _decode(payload)
+        except msgspec.DecodeError as error:
+            message = Goodbye(f"it sent a message that this version cannot read: {error}")
+        self._update(lambda: self._send(self._state.receive(peer, message, time.monotonic())))
+
+    def on_gone(self, peer: PeerId) -> None:
+        self._gone.add(peer)
+        self._update(lambda: self._state.lost(peer))
+
+    def on_tick(self) -> None:
+        self._update(lambda: None)
+
+    def _update(self, change: Callable[[], object]) -> None:
+        with self._changed:
+            change()
+            now = time.monotonic()
+            if not self.closed:
+                self._send(self._state.tick(now))
+            self._publish(now)
+
+    def _send(self, outgoing: Iterable[tuple[PeerId, Message]]) -> None:
+        for peer, message in outgoing:
+            self.mesh.signal(peer, msgspec.msgpack.encode(message))
+
+    def _publish(self, now: float) -> None:
+        """Carry the machine's state over to the threads that wait on it."""
+        view = None if self.closed else self._state.view
+        if self._view_channel is not None and self._view_channel[0] != view:
+            self._view_channel[1].close(ViewEnded(f"View {self._view_channel[0].number} has ended."))
+            self._view_channel = None
+        if self._view_channel is None and view is not None:
+            self._view_channel = view, self.mesh.channel(f"view/{view.name}")
+        for channel, members in list(self._watched.items()):
+            if not channel.closed and (error := self._loss_among(members, now)):
+                channel.close(error)
+            if channel.closed:
+                del self._watched[channel]
+        self._changed.notify_all()
+
+    def _loss_among(self, members: frozenset[PeerId], now: float) -> PeerError | None:
+        if self.closed:
+            return PeerError("This machine has left the fleet.")
+        for peer in members - self._state.reachable:
+            if self._is_lost(peer, now):
+                return PeerError(
+                    f"{self.mesh.name_of(peer)} {self.fate(peer)}, and this job cannot go on without it. "
+                    "Look at its terminal and its network, then start the script again on every machine."
+                )
+        return None
+
+    def _is_lost(self, peer: PeerId, now: float) -> bool:
+        if not self._state.profile.fixed:
+            return True
+        if goodbye := self._state.departed.get(peer):
+            return goodbye.reason is not None
+        return peer in self._gone or self._state.liveness.silence(peer, now) > self.settings.timeout
+
+    def _await_start(self) -> None:
+        deadline = time.monotonic() + self.settings.timeout
+        said, said_at = "", time.monotonic()
+        while not self.wait_for(lambda: self._state.phase is not Phase.FORMING, timeout=0.5):
+            with self._changed:
+                status = forming.status(self._state, self.code, self.mesh)
+            now = time.monotonic()
+            if now > deadline:
+                raise RendezvousError(forming.failure(status, self.settings))
+            if status != said or now - said_at > _REMINDER_SECONDS:
+                log.info(status)
+                said, said_at = status, now
+        alone = self.view is not None and len(self.view.members) == 1
+        if alone and self.settings.code and not self.settings.nodes and (others := self.mesh.mismatched()):
+            raise RendezvousError(f"{' '.join(others)} To start alone regardless, set MACFLEET_NODES=1.")
+
+    def _others_have_caught_up(self) -> bool:
+        """Leaving ends the view, which must not catch a member inside a round that we have finished."""
+        state = self._state
+        members = state.reachable.intersection(state.view.members if state.view else ())
+        return all(state.peers[peer].progress >= state.progress for peer in members)
+
+    def _close_at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self.close(None if error is None or hasattr(sys, "ps1") else describe(error))
+
+
+def describe(error: BaseException) -> str:
+    """Why a machine left, for the others to read."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return "stopped by its user"
+    return f"{type(error).__name__}: {error}"

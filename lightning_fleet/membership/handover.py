@@ -1,0 +1,67 @@
+"""The conversation that opens a view, written against any transport so that the simulator runs it too."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Generator
+from dataclasses import dataclass
+
+from lightning_fleet.membership.journal import Entry, Journal, NoQuorum, Standing, Verdict, decide
+from lightning_fleet.membership.messages import View
+from lightning_fleet.net import PeerId
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: PeerId
+    item: Standing | Entry
+
+
+@dataclass(frozen=True)
+class Receive:
+    peer: PeerId
+    kind: type[Standing] | type[Entry]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    decision: Verdict | NoQuorum
+    missed: Entry | None = None  # the round that we were in, which another member had completed
+
+
+Conversation = Generator[Send | Receive, Standing | Entry | None, Outcome]
+
+
+def hand_over(me: PeerId, view: View, journal: Journal, departed: Collection[PeerId]) -> Conversation:
+    """Bring the members of `view` to one position. It may be abandoned at any point."""
+    mine = journal.standing(departed)
+    for peer in view.members:
+        if peer != me:
+            yield Send(peer, mine)
+    standings: dict[PeerId, Standing] = {}
+    for peer in view.members:
+        standing = mine if peer == me else (yield Receive(peer, Standing))
+        assert isinstance(standing, Standing)
+        standings[peer] = standing
+
+    decision = decide(standings)
+    if isinstance(decision, NoQuorum):
+        return Outcome(decision)
+    if me in decision.stale:
+        # Yield only when the others have stopped counting on us, or they could be left without a quorum.
+        for peer in decision.members:
+            yield Receive(peer, Standing)
+        return Outcome(decision)
+
+    journal.electorate = decision.members
+    for peer in decision.stale:
+        yield Send(peer, mine)
+    if me == decision.source:
+        for peer in decision.behind:
+            yield Send(peer, journal.last_entry())
+    if me not in decision.behind:
+        return Outcome(decision)
+    missed = yield Receive(decision.source, Entry)
+    assert isinstance(missed, Entry)
+    journal.commit(missed)
+    journal.electorate = decision.members
+    return Outcome(decision, missed)

@@ -1,0 +1,40 @@
+"""How the fleet speaks to its user: through `logging`, shown on stderr unless the program says otherwise."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("lightning_fleet")
+
+
+def show_messages() -> None:
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[fleet] %(message)s"))
+        log.addHandler(handler)
+        log.propagate = False
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """Text from another machine, unable to move the cursor or flood the screen."""
+    shown = "".join(character if character.isprintable() else " " for character in text[:limit])
+    return shown + "..." * (len(text) > limit)
+
+
+def listing(items: Iterable[str]) -> str:
+    *rest, last = list(items) or ["nobody"]
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def size(byte_count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.1f} {unit}"
+    return f"{byte_count:.0f} B"

@@ -1,0 +1,200 @@
+"""Bringing a newcomer or a returner up to date while the others keep training.
+
+A donor sends one snapshot of its state and then every entry that it commits. The follower loads the
+snapshot and runs the ordinary loop, taking each round's result from that stream. It computes next to
+nothing, so it gains on the fleet, and it asks for a place in the view when it is close.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+
+from msgspec import Struct
+
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.errors import PeerError, RendezvousError
+from lightning_fleet.membership import Entry, Fleet, Journal, Phase, Position
+from lightning_fleet.net import Buffer, Bytes, PeerId
+from lightning_fleet.terminal import log, size
+from lightning_fleet.training.job import Job, differences, require_same
+from lightning_fleet.training.transfer import decode, encode, receive_entry, send_entry
+
+_REQUESTS = "healing"
+_DONOR, _FOLLOWER = 0, 1
+_BACKLOG_BYTES = 512 << 20  # past this, or twice the snapshot, the fleet waits for the follower
+_CLOSE_SECONDS = 0.3  # the replay that the fleet may be asked to wait for
+_GAIN_SECONDS = 5.0  # a follower that has not gained on the fleet for this long never will
+
+
+class _Request(Struct, frozen=True):
+    channel: str
+    job: Job
+
+
+class _Offer(Struct, frozen=True):
+    job: Job
+    position: Position
+    members: tuple[PeerId, ...]
+
+
+class _Feed:
+    """One follower's stream, sent from a thread of its own."""
+
+    def __init__(self, group: Group, offer: _Offer, snapshot: Buffer) -> None:
+        self._group = group
+        self._limit = max(_BACKLOG_BYTES, 2 * len(snapshot))
+        self._entries: deque[Entry] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition()
+        self.ended = False
+        threading.Thread(target=self._run, args=(offer, [snapshot]), name="fleet-donor", daemon=True).start()
+
+    def offer(self, entry: Entry) -> None:
+        with self._changed:
+            self._entries.append(entry)
+            self._bytes += _weight(entry)
+            self._changed.notify_all()
+            # The sender's own deadline bounds this wait.
+            self._changed.wait_for(lambda: self._bytes <= self._limit or self.ended)
+
+    def end(self) -> None:
+        with self._changed:
+            self.ended = True
+            self._changed.notify_all()
+
+    def _run(self, offer: _Offer, snapshot: list[Buffer]) -> None:
+        with contextlib.suppress(PeerError):  # a follower that goes has only itself to tell
+            self._group.send_blob(_FOLLOWER, "stream", encode(offer))
+            self._group.send_blob(_FOLLOWER, "stream", snapshot.pop())
+            while entry := self._next():
+                self._group.send_blob(_FOLLOWER, "stream", encode(True))
+                send_entry(self._group, _FOLLOWER, "stream", entry)
+            self._group.send_blob(_FOLLOWER, "stream", encode(False))
+        self._group.channel.close(PeerError("The stream has ended."))
+        self.end()
+
+    def _next(self) -> Entry | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._entries or self.ended)
+            if not self._entries:
+                return None
+            entry = self._entries.popleft()
+            self._bytes -= _weight(entry)
+            self._changed.notify_all()
+            return entry
+
+
+def _weight(entry: Entry) -> int:
+    return sum(map(len, (*entry.notes, *entry.results)))
+
+
+class Donor:
+    """A member's side: it answers requests between steps, and passes on what it commits."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._requests = fleet.mesh.channel(_REQUESTS)
+        self._feeds: dict[PeerId, _Feed] = {}
+
+    @property
+    def has_followers(self) -> bool:
+        return bool(self._feeds)
+
+    def serve(self, journal: Journal, job: Job, snapshot: Callable[[], Buffer]) -> None:
+        """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
+        state: Buffer | None = None
+        for peer in self._fleet.peers(Phase.STANDBY):
+            try:
+                request = decode(self._requests.receive([(peer, "request")], timeout=0)[2], _Request)
+            except TimeoutError:
+                continue
+            group = _pair(self._fleet, request.channel, self._fleet.me, peer)
+            offer, name = _Offer(job, journal.position, journal.electorate), self._fleet.mesh.name_of(peer)
+            self.release([peer])
+            if found := differences(job, request.job, "this machine", name):
+                log.warning(f"{name} cannot join, because its job is another: {found}.")
+                _Feed(group, offer, b"").end()
+                continue
+            state = snapshot() if state is None else state
+            log.info(f"Sending {size(len(state))} of state to {name}; training goes on meanwhile.")
+            self._feeds[peer] = _Feed(group, offer, state)
+
+    def offer(self, entry: Entry) -> None:
+        for peer, feed in list(self._feeds.items()):
+            if feed.ended:
+                del self._feeds[peer]
+            else:
+                feed.offer(entry)
+
+    def release(self, peers: Collection[PeerId] | None = None) -> None:
+        """End the streams to `peers` (default: to all), which then speak for themselves."""
+        for peer in [peer for peer in self._feeds if peers is None or peer in peers]:
+            self._feeds.pop(peer).end()
+
+
+class Follower:
+    """The side of the machine that catches up."""
+
+    def __init__(self, fleet: Fleet, group: Group, offer: _Offer) -> None:
+        self.position = offer.position
+        self.members = offer.members
+        self._fleet = fleet
+        self._group = group
+        self._replayed = 0
+        self._started = 0.0
+        self._least_lag, self._last_gain = math.inf, 0.0
+
+    @classmethod
+    def start(cls, fleet: Fleet, job: Job) -> tuple[Follower, Bytes]:
+        """Fetch a snapshot from the most senior member, or from the next when that one goes."""
+        deadline = time.monotonic() + fleet.settings.timeout
+        while running := fleet.wait_for(lambda: fleet.peers(Phase.READY), deadline - time.monotonic()):
+            donor, name = running[0], f"{_REQUESTS}/{secrets.token_hex(8)}"
+            log.info(f"Fetching the state of the running job from {fleet.mesh.name_of(donor)}.")
+            group = _pair(fleet, name, donor, fleet.me)
+            request = encode(_Request(name, job))
+            fleet.mesh.channel(_REQUESTS).send(donor, "request", request, timeout=group.patience)
+            try:
+                offer = decode(group.receive_blob(_DONOR, "stream"), _Offer)
+                require_same(fleet, group.members, [offer.job, job])
+                return cls(fleet, group, offer), group.receive_blob(_DONOR, "stream")
+            except PeerError:
+                if not group.channel.closed:
+                    raise
+        raise RendezvousError(
+            "The fleet's job ended, or its machines went out of reach, before this one could fetch its "
+            "state. Look at their terminals; to go on from here, resume from one of their checkpoints."
+        )
+
+    def next_entry(self) -> Entry | None:
+        """The next round's result, or None once we must agree on it ourselves."""
+        if self._fleet.is_standing_by and self._is_as_close_as_it_gets(time.monotonic()):
+            self._fleet.get_ready()
+        with contextlib.suppress(PeerError):  # without its donor, it stands where it has got to
+            if decode(self._group.receive_blob(_DONOR, "stream"), bool):
+                entry = receive_entry(self._group, _DONOR, "stream")
+                self._replayed += 1
+                return entry
+        self._group.channel.close(PeerError("The stream has ended."))
+        self._fleet.get_ready()
+        return None
+
+    def _is_as_close_as_it_gets(self, now: float) -> bool:
+        if not self._replayed:  # the first step pays for loader workers and compilation
+            self._started = now
+            return False
+        lag = self._fleet.progress_of(self._group.members[_DONOR]) - self.position.rounds - self._replayed
+        if lag < self._least_lag:
+            self._least_lag, self._last_gain = lag, now
+        replay_seconds = lag * (now - self._started) / self._replayed
+        return lag <= 0 or replay_seconds < _CLOSE_SECONDS or now - self._last_gain > _GAIN_SECONDS
+
+
+def _pair(fleet: Fleet, name: str, donor: PeerId, follower: PeerId) -> Group:
+    return Group(fleet.channel(name, [donor, follower]), [donor, follower], fleet.settings.patience)

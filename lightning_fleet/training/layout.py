@@ -1,0 +1,79 @@
+"""How tensors are packed into buckets, and buckets cut into one part for each member."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from lightning_fleet.codecs import BLOCK
+
+SMALL_TENSOR = 1024  # smaller ones cannot fill a block of their own, so they travel with 16 bits or more
+_BUCKETS = 16
+_BUCKET_VALUES = 1 << 16, 1 << 20
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Values `start` to `stop` of a tensor, at `offset` in their bucket."""
+
+    tensor: int
+    start: int
+    stop: int
+    offset: int
+
+    @property
+    def in_tensor(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
+    def in_bucket(self) -> slice:
+        return slice(self.offset, self.offset + self.stop - self.start)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    segments: tuple[Segment, ...]
+    size: int
+    holds_small_tensors: bool
+
+    @cached_property
+    def tensors(self) -> frozenset[int]:
+        return frozenset(segment.tensor for segment in self.segments)
+
+    def parts(self, members: int) -> list[slice]:
+        """Nearly equal runs of whole blocks. In a tiny bucket some are empty."""
+        blocks = -(-self.size // BLOCK)
+        cuts = [min(self.size, blocks * rank // members * BLOCK) for rank in range(members + 1)]
+        return [slice(cuts[rank], cuts[rank + 1]) for rank in range(members)]
+
+
+def lay_out(sizes: Sequence[int]) -> list[Bucket]:
+    """Last tensor first, which is roughly the order in which a backward pass finishes them."""
+    low, high = _BUCKET_VALUES
+    capacity = _round_up(min(max(sum(sizes) // _BUCKETS, low), high), BLOCK)
+    tensors = list(enumerate(sizes))[::-1]
+    large = _pack((item for item in tensors if item[1] >= SMALL_TENSOR), capacity, small=False)
+    return large + _pack((item for item in tensors if item[1] < SMALL_TENSOR), capacity, small=True)
+
+
+def _pack(tensors: Iterable[tuple[int, int]], capacity: int, *, small: bool) -> list[Bucket]:
+    buckets: list[Bucket] = []
+    segments: list[Segment] = []
+    used = 0
+    for tensor, size in tensors:
+        start = 0
+        while start < size:
+            stop = min(size, start + capacity - used)
+            segments.append(Segment(tensor, start, stop, used))
+            # A block has one scale, so tensors of different magnitude must not share one.
+            used = _round_up(used + stop - start, 1 if small else BLOCK)
+            start = stop
+            if used == capacity:
+                buckets.append(Bucket(tuple(segments), used, small))
+                segments, used = [], 0
+    return [*buckets, Bucket(tuple(segments), used, small)] if segments else buckets
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

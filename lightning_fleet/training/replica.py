@@ -1,0 +1,45 @@
+"""The one thing that a framework implements: its model and optimizer as named, flat arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Variable(Protocol):
+    """Called only on the thread that computes. What `read` returns may be the live memory."""
+
+    name: str
+    size: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array: ...
+
+    def write(self, values: Array) -> None: ...
+
+    def version(self) -> object:
+        """Cheap, and different after most writes."""
+
+
+class Parameter(Variable, Protocol):
+    is_trainable: bool
+    is_double: bool
+
+    def gradient(self) -> Array | None:
+        """May be the live memory."""
+
+    def set_gradient(self, values: Array | None) -> None: ...
+
+
+class Replica(Protocol):
+    """Every list has the same order on every machine."""
+
+    def parameters(self) -> Sequence[Parameter]: ...
+
+    def buffers(self) -> Sequence[Variable]:
+        """State that the forward pass changes, such as BatchNorm's statistics."""
+
+    def optimizer_state(self) -> Sequence[Variable]: ...

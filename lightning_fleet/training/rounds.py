@@ -1,0 +1,241 @@
+"""The round: contribute, reduce, then commit everywhere or retry under the next view."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.errors import MismatchError, QuorumError
+from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, View, ViewEnded
+from lightning_fleet.membership.handover import Outcome, Send, hand_over
+from lightning_fleet.membership.journal import NoQuorum, Standing
+from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
+from lightning_fleet.terminal import count, log, printable
+from lightning_fleet.training.healing import Donor, Follower
+from lightning_fleet.training.job import Job, require_same
+from lightning_fleet.training.transfer import decode, encode, receive_entry, send_entry
+
+# What members compute together once each has the others' notes. It must give all the same bytes.
+Work = Callable[[Group, str, Sequence[Bytes]], Sequence[Bytes]]
+
+
+class Superseded(BaseException):
+    """The fleet went on without this machine, which must fetch its state before it takes part again.
+
+    Not an Exception, so that it passes through the user's `except Exception` on its way out.
+    """
+
+
+class Rounds:
+    """Operations that all members call in the same order, and whose results are the same for all.
+
+    A machine that is catching up calls them too, and gets what the members agreed at that point.
+    """
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.me = fleet.me
+        self.members: tuple[PeerId, ...] = fleet.view.members if fleet.view else ()
+        self.journal = Journal(self.members)
+        self.donor = Donor(fleet)
+        self.follower: Follower | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self.seconds_waited = 0.0
+        self._group: Group | None = None
+        self._alone = False
+        if not self.members:
+            self.members = tuple(fleet.peers(Phase.READY))
+
+    @property
+    def rank(self) -> int:
+        """Our place among the members. A machine that is still catching up is never rank 0."""
+        return self.members.index(self.me) if self.me in self.members else max(1, len(self.members) - 1)
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether rounds are local just now: we have left, or wait for the fleet's state, or asked so."""
+        return self._alone or self.fleet.closed or (self.fleet.is_standing_by and self.follower is None)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        before, self._alone = self._alone, True
+        try:
+            yield
+        finally:
+            self._alone = before
+
+    def open_group(self) -> Group | None:
+        """The group that the next round will use if nothing changes, for work that starts early."""
+        group = self._group
+        return None if group is None or group.channel.closed or self.is_detached or self.follower else group
+
+    def agree(
+        self,
+        label: str,
+        note: Buffer | Callable[[Group], Buffer] = b"",
+        work: Work | None = None,
+        samples: Callable[[Sequence[Bytes]], int] = lambda notes: 0,
+    ) -> Entry:
+        """Exchange notes, do `work`, and return the entry that every member commits.
+
+        `note` and `work` run again for each retry, and not at all when another member has the result.
+        """
+
+        def attempt(group: Group) -> Entry:
+            tag = str(self.journal.position.rounds)
+            notes = self._exchange(group, tag, label, note(group) if callable(note) else note)
+            results = work(group, tag, notes) if work else ()
+            return Entry(Heading(label, group.channel.name, group.members, samples(notes)), notes, tuple(results))
+
+        if self.is_detached:
+            return attempt(Group(self.fleet.mesh.channel("alone"), [self.me], self.fleet.settings.patience))
+        started = time.perf_counter()
+        entry = self._replayed() or self._committed(attempt)
+        self.seconds_waited += time.perf_counter() - started
+        if entry.heading.label != label:
+            raise self._out_of_step(entry.members[0], entry.heading.label, label)
+        self.fleet.report_progress(self.journal.position.rounds)
+        self.donor.offer(entry)
+        self._note_members(entry.members)
+        return entry
+
+    def exchange(self, label: str, note: Buffer = b"") -> tuple[Bytes, ...]:
+        return self.agree(label, note).notes
+
+    def broadcast(self, label: str, make: Callable[[], Buffer], source: int = 0) -> Entry:
+        """An entry whose one result is made by rank `source`, or by whoever has that rank after a loss."""
+
+        def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
+            return [share(group, tag, min(source, group.size - 1), make)]
+
+        return self.agree(label, work=work)
+
+    def require_same(self, label: str, job: Job) -> None:
+        entry = self.agree(label, encode(job))
+        require_same(self.fleet, entry.members, [decode(note, Job) for note in entry.notes])
+
+    def follow(self, follower: Follower) -> None:
+        """Take up the history that `follower` streams, from the point of its snapshot."""
+        self.follower, self._group = follower, None
+        self.journal = Journal(follower.members, follower.position)
+        self.members = follower.members
+        self.on_change()
+
+    def _replayed(self) -> Entry | None:
+        entry = self.follower.next_entry() if self.follower else None
+        if entry is None:
+            self.follower = None
+        else:
+            self.journal.commit(entry)
+        return entry
+
+    def _committed(self, attempt: Callable[[Group], Entry]) -> Entry:
+        while True:
+            if self._group is None or self._group.channel.closed:
+                self._group, missed = self._open_view()
+                if missed is not None:
+                    return missed
+            with contextlib.suppress(ViewEnded):
+                entry = attempt(self._group)
+                self.journal.commit(entry)
+                return entry
+
+    def _exchange(self, group: Group, tag: str, label: str, note: Buffer) -> tuple[Bytes, ...]:
+        prefix = encode(label)
+        blobs = group.exchange(tag, b"".join((len(prefix).to_bytes(2, "little"), prefix, memoryview(note))))
+        if group is self._group:
+            self.journal.release(self.journal.position)
+        notes = []
+        for member, blob in zip(group.members, blobs, strict=True):
+            end = 2 + int.from_bytes(blob[:2].tobytes(), "little")
+            if blob[2:end].tobytes() != prefix:
+                raise self._out_of_step(member, decode(blob[2:end], str), label)
+            notes.append(blob[end:])
+        return tuple(notes)
+
+    def _open_view(self) -> tuple[Group, Entry | None]:
+        """Wait for a view in which we may go on, and bring its members to one position."""
+        deadline = time.monotonic() + self.fleet.settings.timeout
+        tried: tuple[View, Channel] | None = None
+        shortfall = "The other machines went on without this one, and it cannot reach them all."
+
+        def next_view() -> tuple[View, Channel] | None:
+            current = self.fleet.view_channel()
+            return None if current is tried else current
+
+        while tried := self.fleet.wait_for(next_view, deadline - time.monotonic()):
+            view, channel = tried
+            self.donor.release(view.members)
+            try:
+                outcome = self._hand_over(view, Group(channel, view.members, self.fleet.settings.patience))
+            except ViewEnded:
+                continue
+            if isinstance(outcome.decision, NoQuorum):
+                shortfall = self._describe(outcome.decision)
+                log.warning(f"{shortfall} Looking for them for {max(0, deadline - time.monotonic()):.0f} s.")
+            elif self.me in outcome.decision.stale:
+                log.warning(f"{self.fleet.names(outcome.decision.members)} trained on without this machine.")
+                self.donor.release()
+                self.fleet.stand_by()
+                raise Superseded
+            else:
+                return Group(channel, outcome.decision.members, self.fleet.settings.patience), outcome.missed
+        raise QuorumError(
+            f"{shortfall} Gave up after {self.fleet.settings.timeout:g} s. Check the network, then resume "
+            "from a checkpoint; to wait longer, raise MACFLEET_TIMEOUT."
+        )
+
+    def _hand_over(self, view: View, group: Group) -> Outcome:
+        conversation = hand_over(self.me, view, self.journal, self.fleet.departed())
+        reply: Standing | Entry | None = None
+        while True:
+            try:
+                request = conversation.send(reply)
+            except StopIteration as end:
+                outcome: Outcome = end.value
+                return outcome
+            rank, reply = view.members.index(request.peer), None
+            if isinstance(request, Send) and isinstance(request.item, Entry):
+                send_entry(group, rank, "handover", request.item)
+            elif isinstance(request, Send):
+                group.send_blob(rank, "handover", encode(request.item))
+            elif request.kind is Entry:
+                reply = receive_entry(group, rank, "handover")
+            else:
+                reply = decode(group.receive_blob(rank, "handover"), Standing)
+
+    def _note_members(self, members: tuple[PeerId, ...]) -> None:
+        if members == self.members:
+            return
+        name = self.fleet.mesh.name_of
+        left = [f"{name(peer)} {self.fleet.fate(peer)}." for peer in self.members if peer not in members]
+        joined = [f"{name(peer)} joined." for peer in members if peer not in self.members]
+        self.members = members
+        now = f"Going on with {count(len(members), 'machine')}: {self.fleet.names(members)}."
+        (log.warning if left else log.info)(" ".join([*left, *joined, now]))
+        self.on_change()
+
+    def _describe(self, shortfall: NoQuorum) -> str:
+        fates = "; ".join(f"{self.fleet.mesh.name_of(peer)} {self.fleet.fate(peer)}" for peer in shortfall.missing)
+        return f"Fewer than half of the fleet's machines are in reach: {fates}."
+
+    def _out_of_step(self, peer: PeerId, theirs: str, ours: str) -> MismatchError:
+        return MismatchError(
+            f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' while "
+            f"this one is at '{ours}'. Run the same script everywhere, and call collective operations (such "
+            "as logging with sync_dist=True, or saving a checkpoint) on every machine, not only on rank 0."
+        )
+
+
+def share(group: Group, tag: str, source: int, make: Callable[[], Buffer]) -> Bytes:
+    """The bytes that rank `source` makes, on every rank."""
+    if group.rank != source:
+        return group.receive_blob(source, tag)
+    blob = np.frombuffer(make(), np.uint8)
+    for rank in group.others:
+        group.send_blob(rank, tag, blob)
+    return blob

@@ -1,0 +1,37 @@
+"""Splitting a batch by weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from lightning_fleet.net import PeerId
+
+Shares = Mapping[PeerId, float]
+
+
+def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]:
+    """Whole numbers in proportion to `weights` that add up to `total`: each `least` or more, or else zero.
+
+    As many as can get something; where that is not all, the heaviest do.
+    """
+    heaviest = sorted((i for i, weight in enumerate(weights) if weight > 0), key=lambda i: -weights[i])
+    takers = heaviest[: max(1, total // least)]
+    scale = total / sum(weights[i] for i in takers)
+    counts = [0] * len(weights)
+    for i in takers:
+        counts[i] = max(int(weights[i] * scale), min(least, total))
+
+    def surplus(i: int) -> float:
+        return counts[i] - weights[i] * scale
+
+    for _ in range(total - sum(counts)):
+        counts[min(takers, key=surplus)] += 1
+    for _ in range(sum(counts) - total):
+        counts[max((i for i in takers if counts[i] > least), key=surplus)] -= 1
+    return counts
+
+
+def for_members(shares: Shares, members: Iterable[PeerId]) -> dict[PeerId, float]:
+    """`shares` among `members`, where a new one starts with the average."""
+    usual = sum(shares.values()) / len(shares) if shares else 1.0
+    return {member: shares.get(member, usual) for member in members}
