@@ -48,7 +48,7 @@ def _encode_block(values: Memory, block: Lanes, payload: Memory) -> None:
 def _decode_block(payload: Memory, block: Lanes, out: Memory, weight: Lanes, add: Lanes) -> None:
     step = payload.load(block * _RECORD, np.float32)
     codes = payload.load(block * _RECORD + _STEP_BYTES, np.int8, BLOCK)
-    deliver(codes.astype(np.float32) * step, out, block * BLOCK, weight, add)
+    deliver((row.astype(np.float32) * step for row in codes.rows()), out, block * BLOCK, weight, add)
 
 
 @kernel(FLOATS_IN, BYTES_OUT)

@@ -44,7 +44,7 @@ def kernel(*argument_types: types.Type) -> Callable[[Callable[P, R]], Callable[P
 
 def subroutine(function: F) -> F:
     """Compile a function that only kernels call. It is cached as part of them."""
-    return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(F, numba.njit(**_OPTIONS)(function))
 
 
 def _compile(function: Callable[P, R], argument_types: tuple[types.Type, ...]) -> Callable[P, R]:

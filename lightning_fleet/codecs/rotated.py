@@ -23,10 +23,10 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from lightning_fleet.codecs.base import BLOCK, Bytes, Floats, Lossy
-from lightning_fleet.codecs.blocks import block_count, padded, whole_blocks
+from lightning_fleet.codecs.blocks import block_count, greatest_magnitude, padded, whole_blocks
 from lightning_fleet.codecs.jit import BOOL, BYTES_IN, BYTES_OUT, FLOAT, FLOATS_IN, FLOATS_OUT, kernel
 from lightning_fleet.codecs.rotation import quantise, rescale, unrotate
-from lightning_fleet.codecs.zeros import MAX_MAP_BYTES, apply_map, count_zeros, write_map
+from lightning_fleet.codecs.zeros import MAX_MAP_BYTES, apply_map, has_zeros, write_map
 
 _SEED = struct.Struct("<Q")
 _SCALE_BYTES, _RUN_BYTES = 2, 3
@@ -60,15 +60,15 @@ def _writer(bits: int) -> Callable[..., int]:
     def write_records(values: Floats, seed: np.uint64, records: Bytes) -> int:
         at, in_run = 0, False
         for block in range(len(values) // BLOCK):
-            zeros = count_zeros(values, block)
+            peak = greatest_magnitude(values, block)
             # A scale too small for a bfloat16 may round to zero as well.
-            scale = 0 if zeros == BLOCK else quantise(values, block, seed, bits, records, at + _SCALE_BYTES)
+            scale = quantise(values, block, peak, seed, bits, records, at + _SCALE_BYTES) if peak else 0
             if scale:
-                header = scale | _HAS_ZEROS if zeros else scale
+                header = scale | _HAS_ZEROS if has_zeros(values, block) else scale
                 records[at], records[at + 1] = header & 0xFF, header >> 8
                 at += _SCALE_BYTES + BLOCK * bits // 8
-                if zeros:
-                    at = write_map(values, block, zeros, records, at)
+                if header & _HAS_ZEROS:
+                    at = write_map(values, block, records, at)
             elif in_run and records[at - 1] < 0xFF:
                 records[at - 1] += 1
             else:

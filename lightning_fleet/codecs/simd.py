@@ -8,8 +8,9 @@ every operation in the order written, on every processor.
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ from numpy.typing import DTypeLike, NDArray
 
 Operand: TypeAlias = "Lanes | float | NDArray[Any]"
 
+ROW = 16  # Lanes to work on at a time, so that what is in use fits in registers. Packed codes depend on it.
 _LANE_NUMBER = ir.IntType(32)
 
 
@@ -65,10 +67,10 @@ class Lanes:
     def __rshift__(self, other: Operand) -> Lanes:
         return self._apply(other, i="ashr", u="lshr")
 
-    def __lt__(self, other: Operand) -> Lanes:
+    def __lt__(self, other: Lanes | float) -> Lanes:
         return self._compare("<", other)
 
-    def __gt__(self, other: Operand) -> Lanes:
+    def __gt__(self, other: Lanes | float) -> Lanes:
         return self._compare(">", other)
 
     def choose(self, if_true: Lanes, if_false: Operand) -> Lanes:
@@ -81,10 +83,10 @@ class Lanes:
         """Branch on one boolean lane: `with lane.branch() as (then, otherwise): with then: ...`."""
         return self.builder.if_else(_scalar(self))
 
-    def minimum(self, other: Operand) -> Lanes:
+    def minimum(self, other: Lanes | float) -> Lanes:
         return (self < other).choose(self, other)
 
-    def maximum(self, other: Operand) -> Lanes:
+    def maximum(self, other: Lanes | float) -> Lanes:
         return (self > other).choose(self, other)
 
     def sqrt(self) -> Lanes:
@@ -111,6 +113,9 @@ class Lanes:
     def halves(self) -> tuple[Lanes, Lanes]:
         return self[: len(self) // 2], self[len(self) // 2 :]
 
+    def rows(self) -> Iterator[Lanes]:
+        return (self[start : start + ROW] for start in range(0, len(self), ROW))
+
     def join(self, other: Lanes) -> Lanes:
         """These lanes, then as many more from `other`."""
         return self._shuffle(other, range(2 * len(self)))
@@ -120,8 +125,11 @@ class Lanes:
         return self if len(self) >= count else self[np.arange(count) % len(self)]
 
     def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        """Reduce to one lane by combining the two halves, again and again."""
-        return self if len(self) == 1 else combine(*self.halves()).fold(combine)
+        """Reduce to one lane: row after row, and then half against half."""
+        lanes = functools.reduce(combine, self.rows())
+        while len(lanes) > 1:
+            lanes = combine(*lanes.halves())
+        return lanes
 
     def sum(self) -> Lanes:
         return self.fold(Lanes.__add__)
@@ -165,6 +173,10 @@ class Memory:
         """The `count` values of `dtype` that start at the array's element `index`."""
         value = self.builder.load(self._pointer(index, _vector(dtype, count)), align=1)
         return Lanes(self.builder, value, np.dtype(dtype))
+
+    def rows(self, index: Lanes, dtype: DTypeLike, count: int) -> Iterator[Lanes]:
+        """The rows of `load(index, dtype, count)` from an array of `dtype`, each loaded when it is wanted."""
+        return (self.load(index + start, dtype, ROW) for start in range(0, count, ROW))
 
     def store(self, index: Lanes, lanes: Lanes) -> None:
         self.builder.store(lanes.value, self._pointer(index, lanes.value.type), align=1)

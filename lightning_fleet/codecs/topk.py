@@ -15,12 +15,12 @@ import struct
 import numpy as np
 
 from lightning_fleet.codecs.base import Bytes, Floats, Lossy
+from lightning_fleet.codecs.blocks import SIGN, magnitude_at
 from lightning_fleet.codecs.halves import Fp16
 from lightning_fleet.codecs.jit import BOOL, BYTES_IN, BYTES_OUT, FLOAT, FLOATS_IN, FLOATS_OUT, INT, kernel
 from lightning_fleet.errors import SettingsError
 
 _KEPT = struct.Struct("<I")
-_MAGNITUDE = 0x7FFF_FFFF  # These bits of a float32 sort as its absolute value does, with NaN on top.
 _FP16 = Fp16()
 
 
@@ -35,7 +35,7 @@ class TopK(Lossy):
         self.bits = 32 / ratio
 
     def _encode(self, values: Floats, seed: int) -> Bytes:
-        count, sizes = len(values), values.view(np.int32) & _MAGNITUDE
+        count, sizes = len(values), values.view(np.int32) & ~SIGN
         kept = min(self._affordable(count), int(np.count_nonzero(sizes)))
         payload = np.zeros(_size(count, kept), np.uint8)
         _KEPT.pack_into(payload.data, 0, kept)
@@ -93,7 +93,7 @@ def _gather(values: Floats, threshold: int, ties: int, low_bits: int, chosen: Fl
     """Take the values above `threshold`, and the first `ties` that equal it."""
     taken = 0
     for index in range(len(values)):
-        size = np.float32(values[index]).view(np.int32) & _MAGNITUDE
+        size = magnitude_at(values, index)
         if size < threshold or (size == threshold and ties == 0) or taken == len(chosen):
             continue
         ties -= size == threshold

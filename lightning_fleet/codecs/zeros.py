@@ -9,15 +9,15 @@ rotated codecs therefore send a map of the zeros, in the shortest of three forms
                   after an odd number, the last run goes to the block's end
     0             16 uint16 follow: value i is kept if bit i // 16 of word i % 16 is set
 
-Positions and edges rise strictly. Between forms of equal length, the one lower in this table wins.
+Positions and edges rise strictly. Of forms of equal length, the one lower in this table is sent.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_fleet.codecs.base import BLOCK, Bytes, Floats
-from lightning_fleet.codecs.blocks import magnitude, pack, unpack
-from lightning_fleet.codecs.jit import INT, subroutine
+from lightning_fleet.codecs.blocks import block_magnitudes, magnitude_at, pack, unpack
+from lightning_fleet.codecs.jit import BOOL, INT, subroutine
 from lightning_fleet.codecs.simd import Lanes, Memory, unrolled
 
 _BITMAP, _EDGES = 0, 128
@@ -26,49 +26,57 @@ MAX_MAP_BYTES = 1 + _BITMAP_BYTES
 
 
 def _kept(values: Memory, block: Lanes) -> Lanes:
-    return magnitude(values.load(block * BLOCK, np.float32, BLOCK)).minimum(1)
+    return block_magnitudes(values, block).minimum(1)
+
+
+@unrolled(BOOL)
+def has_zeros(values: Memory, block: Lanes) -> Lanes:
+    return block_magnitudes(values, block).fold(Lanes.minimum) < 1
 
 
 @unrolled(INT)
-def count_zeros(values: Memory, block: Lanes) -> Lanes:
-    return block.constant(BLOCK) - _kept(values, block).sum().astype(np.int64)
+def _count_zeros(values: Memory, block: Lanes) -> Lanes:
+    return (_kept(values, block) ^ 1).sum().astype(np.int64)
+
+
+@unrolled(INT)
+def _count_edges(values: Memory, block: Lanes) -> Lanes:
+    kept, position = _kept(values, block), np.arange(BLOCK)
+    # A block starts outside a run.
+    before: Lanes = kept[position - 1] | (position == 0)
+    return (kept ^ before).sum().astype(np.int64)
 
 
 @unrolled()
 def _write_bitmap(values: Memory, block: Lanes, payload: Memory, at: Lanes) -> None:
-    payload.store(at, pack(_kept(values, block), 1))
+    pack(_kept(values, block).rows(), 1, payload, at)
 
 
 @unrolled()
 def _apply_bitmap(payload: Memory, at: Lanes, sums: Memory) -> None:
-    kept, start = unpack(payload.load(at, np.int16, BLOCK // 16), 1), at.constant(0)
-    sums.store(start, sums.load(start, np.int16, BLOCK) * kept)
+    start = at.constant(0)
+    sums.store(start, sums.load(start, np.int16, BLOCK) * unpack(payload, at, 1))
 
 
 @subroutine
-def write_map(values: Floats, block: int, zeros: int, payload: Bytes, at: int) -> int:
-    """Write the map of a block that has `zeros` zeros to `payload[at:]`, and return where it ends."""
-    start, edges, in_run = block * BLOCK, 0, False
-    for position in range(BLOCK):
-        if (values[start + position] == 0) != in_run:
-            in_run, edges = not in_run, edges + 1
-            if edges == _BITMAP_BYTES or edges > zeros:
-                break
-            payload[at + edges] = position
-    if edges < _BITMAP_BYTES and edges <= zeros:
-        payload[at] = _EDGES + edges
-        return at + 1 + edges
-    if zeros >= _BITMAP_BYTES:
+def write_map(values: Floats, block: int, payload: Bytes, at: int) -> int:
+    """Write the map of a block that has zeros to `payload[at:]`, and return where it ends."""
+    zeros, edges = _count_zeros(values, block), _count_edges(values, block)
+    if min(zeros, edges) >= _BITMAP_BYTES:
         payload[at] = _BITMAP
         _write_bitmap(values, block, payload, at + 1)
         return at + MAX_MAP_BYTES
-    listed = 0
-    for position in range(BLOCK):
-        # Overwritten unless it is a zero: cheaper than a branch that cannot be predicted.
-        payload[at + 1 + listed] = position
-        listed += listed < zeros and values[start + position] == 0
-    payload[at] = listed
-    return at + 1 + listed
+    as_edges = edges <= zeros
+    payload[at] = _EDGES + edges if as_edges else zeros
+    end: int = at + 1 + min(zeros, edges)
+    position, in_run = -1, False
+    for entry in range(at + 1, end):
+        position += 1
+        while position < BLOCK - 1 and (magnitude_at(values, block * BLOCK + position) == 0) == in_run:
+            position += 1
+        payload[entry] = position
+        in_run = as_edges and not in_run
+    return end
 
 
 @subroutine
