@@ -39,13 +39,15 @@ def test_the_entry_point_registers_lazily_and_leaves_other_backends_alone():
     assert python(
         """
         import sys
-        import lightning.pytorch.strategies as new, pytorch_lightning.strategies as old
         import torch.distributed as dist
 
         print(dist.is_backend_available("macfleet"), dist.get_default_backend_for_device("cpu"))
         dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
-        print(dist.group.WORLD.name(), type(new.__loader__).__name__, type(old.__spec__.loader).__name__)
+        print(dist.group.WORLD.name())
         dist.destroy_process_group()
+
+        import lightning.pytorch.strategies as new, pytorch_lightning.strategies as old
+        print(type(new.__loader__).__name__, type(old.__spec__.loader).__name__)
         print(sorted(name for name in sys.modules if name.startswith("lightning_fleet")))
 
         sys.modules["lightning_fleet.registration"].load = lambda target: lambda: target
@@ -54,7 +56,8 @@ def test_the_entry_point_registers_lazily_and_leaves_other_backends_alone():
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     ) == [
         "True gloo",
-        "gloo SourceFileLoader SourceFileLoader",
+        "gloo",
+        "SourceFileLoader SourceFileLoader",
         "['lightning_fleet', 'lightning_fleet.registration']",
         "lightning_fleet.lightning.FleetStrategy lightning_fleet.lightning.legacy.FleetStrategy",
     ]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,21 +13,37 @@ from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
 
 CHUNK_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
+_GLANCE_SECONDS = 0.25
+
+
+class OverdueError(PeerError):
+    """A group ran out of patience with a member that is, as far as we know, still there."""
 
 
 class Group:
     """The members of one view on one channel. Every call raises once that channel is closed.
 
     Messages with the same sender and tag arrive in order. Buffers given to `send` must not change
-    afterwards, because a link that reconnects sends them again.
+    afterwards, because a link that reconnects sends them again. Where a member may finish without
+    closing the channel, `has_left` says so once everything it sent has arrived.
     """
 
-    def __init__(self, channel: Channel, members: Sequence[PeerId], patience: float) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        members: Sequence[PeerId],
+        patience: float,
+        has_left: Callable[[PeerId], bool] = lambda peer: False,
+    ) -> None:
         self.channel = channel
         self.members = tuple(members)
         self.patience = patience
         self.rank = self.members.index(channel.me)
         self.size = len(self.members)
+        self._has_left = has_left
+
+    def with_patience(self, patience: float) -> Group:
+        return Group(self.channel, self.members, patience, self._has_left)
 
     @property
     def others(self) -> list[int]:
@@ -48,15 +65,26 @@ class Group:
     def receive_any(self, wanted: Iterable[tuple[int, str]]) -> tuple[int, str, Bytes]:
         """The first of the `(rank, tag)` messages to arrive, with its rank and tag."""
         keys = [(self.members[rank], tag) for rank, tag in wanted]
-        try:
-            peer, tag, payload = self.channel.receive(keys, timeout=self.patience)
-        except TimeoutError:
-            raise self._overdue(self.members.index(peer) for peer, _ in keys) from None
-        return self.members.index(peer), tag, payload
+        deadline = time.monotonic() + self.patience
+        wait, all_left = min(self.patience, _GLANCE_SECONDS), False
+        while True:
+            try:
+                peer, tag, payload = self.channel.receive(keys, timeout=wait)
+            except TimeoutError:
+                ranks = [self.members.index(peer) for peer, _ in keys]
+                if all_left:
+                    raise self._deserted(ranks) from None
+                if (remaining := deadline - time.monotonic()) <= 0:
+                    raise self._overdue(ranks) from None
+                # If they have left, look once more: the message may have come just before.
+                all_left = bool(keys) and all(self._has_left(peer) for peer, _ in keys)
+                wait = 0 if all_left else min(remaining, _GLANCE_SECONDS)
+            else:
+                return self.members.index(peer), tag, payload
 
     def send_blob(self, rank: int, tag: str, blob: Buffer) -> None:
         """Send bytes of any length, for `receive_blob`."""
-        data = memoryview(blob).cast("B")
+        data = memoryview(blob).cast("B")  # type: ignore[arg-type]
         self.send(rank, tag, _LENGTH.pack(len(data)), data[:CHUNK_BYTES])
         for start in range(CHUNK_BYTES, len(data), CHUNK_BYTES):
             self.send(rank, tag, data[start : start + CHUNK_BYTES])
@@ -82,10 +110,18 @@ class Group:
         mine = np.frombuffer(blob, np.uint8)
         return [mine if rank == self.rank else self.receive_blob(rank, tag) for rank in range(self.size)]
 
-    def _overdue(self, ranks: Iterable[int]) -> PeerError:
-        names = ", ".join(self.name(rank) for rank in sorted(set(ranks) - {self.rank}))
+    def _names(self, ranks: Iterable[int]) -> str:
+        return ", ".join(self.name(rank) for rank in sorted(set(ranks) - {self.rank})) or "this machine"
+
+    def _deserted(self, ranks: Iterable[int]) -> PeerError:
         return PeerError(
-            f"Waited {self.patience:g} s for {names or 'this machine'}. Its script is stuck, or has skipped "
+            f"{self._names(ranks)} left the fleet without sending what this machine is waiting for. Its "
+            "script ended early, or skipped an operation that every machine must call. Look at its terminal."
+        )
+
+    def _overdue(self, ranks: Iterable[int]) -> OverdueError:
+        return OverdueError(
+            f"Waited {self.patience:g} s for {self._names(ranks)}. Its script is stuck, or has skipped "
             "a collective operation that every machine must call. Look at its terminal; if it is only "
             "slow, raise MACFLEET_TIMEOUT."
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from lightning_fleet import codecs
@@ -33,7 +34,7 @@ class HookState:
         self._averagers: dict[int, tuple[list[int], Averager]] = {}
         codecs.warm_up(codecs.codec(settings.compression, settings.topk_ratio))
 
-    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def reduce(self, bucket: GradBucket) -> Future[Tensor]:
         parameters, buffer = bucket.parameters(), bucket.buffer()
         # The buffer holds a complex value as two real ones.
         sizes = [parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters]
@@ -71,7 +72,7 @@ class HookState:
 
 def compression_hook(
     compression: str, *, topk_ratio: float | None = None, process_group: dist.ProcessGroup | None = None
-) -> tuple[HookState, Callable[[HookState, dist.GradBucket], Future[Tensor]]]:
+) -> tuple[HookState, Callable[[HookState, GradBucket], Future[Tensor]]]:
     """The two arguments of `register_comm_hook`: `ddp.register_comm_hook(*compression_hook("2bit"))`.
 
     Give the `process_group` that DDP was given, if any.
@@ -85,5 +86,5 @@ def compression_hook(
     return HookState(settings, process_group), _hook
 
 
-def _hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
+def _hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     return state.reduce(bucket)

@@ -3,6 +3,9 @@
 The method names and signatures are those that torch calls on a ProcessGroup written in Python.
 """
 
+# torch's stubs list overloads that its own calls never use.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import itertools
@@ -35,7 +38,7 @@ class FleetProcessGroup(dist.ProcessGroup):
     def __init__(
         self, group: Group, on_close: Callable[[FleetProcessGroup], None] = lambda group: None
     ) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         self._on_close = on_close
         self._lanes = Lanes()
@@ -43,14 +46,14 @@ class FleetProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
 
     def launch(self, collective: Collective, inputs: Tensors, outputs: Tensors, opts: Any) -> FleetWork:
-        """Queue `collective`, which gets the tensors as arrays. `opts` is one of torch's, or None."""
+        """Queue `collective`, which gets the tensors as arrays. `opts` may be any of torch's options."""
         blocking = not getattr(opts, "asyncOp", True)
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
-        group = Group(self.group.channel, self.group.members, timeout) if timeout > 0 else self.group
+        group = self.group.with_patience(timeout) if timeout > 0 else self.group
         # Keep the order of operations on a device too, although results reach it only in wait().
         for earlier in self._awaiting_caller:
             if blocking or earlier.writes_to([*inputs, *outputs]):
-                earlier.wait()
+                earlier.settle()
         work = FleetWork(lambda given, taken: collective(group, given, taken), inputs, outputs)
         self._awaiting_caller = [each for each in (*self._awaiting_caller, work) if each.awaits_caller]
         self._lanes.submit("collectives", work, here=blocking)
@@ -58,19 +61,18 @@ class FleetProcessGroup(dist.ProcessGroup):
 
     # Reductions
 
-    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> FleetWork:  # type: ignore[override]
+    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> FleetWork:
         op, prepare = _reduction(opts)
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
             for array, out in zip(inputs, outputs, strict=True):
                 collectives.all_reduce(group, prepare(array), op, out=out)
 
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self.launch(run, tensors, tensors, opts)
+        return self.launch(run, _listed(tensors), _listed(tensors), opts)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Tensors, opts: Any) -> FleetWork:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any) -> FleetWork:
         (op, prepare), root = _reduction(opts), opts.rootRank
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
@@ -78,9 +80,7 @@ class FleetProcessGroup(dist.ProcessGroup):
 
         return self.launch(run, tensors, tensors if self.rank() == root else [], opts)
 
-    def reduce_scatter(  # type: ignore[override]
-        self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
-    ) -> FleetWork:
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> FleetWork:
         op, prepare = _reduction(opts)
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
@@ -104,23 +104,21 @@ class FleetProcessGroup(dist.ProcessGroup):
 
     # Moving values
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> FleetWork:  # type: ignore[override]
-        root = getattr(opts, "rootRank", 0)
+    def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> FleetWork:
+        tensors, root = _listed(tensors), getattr(opts, "rootRank", opts)
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
             collectives.broadcast(group, outputs[0], root)
 
         return self.launch(run, tensors if self.rank() == root else [], tensors, opts)
 
-    def allgather(  # type: ignore[override]
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> FleetWork:
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> FleetWork:
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
             collectives.all_gather(group, inputs[0], outputs)
 
         return self.launch(run, inputs, outputs[0], opts)
 
-    def allgather_coalesced(  # type: ignore[override]
+    def allgather_coalesced(
         self, outputs_by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> FleetWork:
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
@@ -139,7 +137,7 @@ class FleetProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> FleetWork:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> FleetWork:  # type: ignore[override]
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> FleetWork:
         root = opts.rootRank
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
@@ -147,7 +145,7 @@ class FleetProcessGroup(dist.ProcessGroup):
 
         return self.launch(run, inputs, outputs[0] if self.rank() == root else [], opts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> FleetWork:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> FleetWork:
         root = opts.rootRank
 
         def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
@@ -155,7 +153,7 @@ class FleetProcessGroup(dist.ProcessGroup):
 
         return self.launch(run, inputs[0] if self.rank() == root else [], outputs, opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> FleetWork:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> FleetWork:
         return self.launch(collectives.all_to_all, inputs, outputs, opts)
 
     def all_to_all_single(
@@ -170,7 +168,7 @@ class FleetProcessGroup(dist.ProcessGroup):
 
         return self.launch(run, [tensor], [output], opts)
 
-    def barrier(self, opts: Any = None) -> FleetWork:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> FleetWork:
         return self.launch(lambda group, inputs, outputs: collectives.barrier(group), [], [], opts)
 
     # Earlier names, which libraries still call.
@@ -182,19 +180,19 @@ class FleetProcessGroup(dist.ProcessGroup):
 
     # Point to point
 
-    def send(self, tensors: Tensors, rank: int, tag: int = 0) -> FleetWork:  # type: ignore[override]
+    def send(self, tensors: Tensors, rank: int, tag: int = 0) -> FleetWork:
         work = FleetWork(lambda inputs, _: collectives.send(self.group, inputs[0], rank, tag), tensors, [])
         self._lanes.submit(("send", rank), work, here=tensors[0].nbytes <= CHUNK_BYTES)
         return work
 
-    def recv(self, tensors: Tensors, rank: int | None, tag: int = 0) -> FleetWork:  # type: ignore[override]
+    def recv(self, tensors: Tensors, rank: int | None, tag: int = 0) -> FleetWork:
         work = FleetWork(
             lambda _, outputs: collectives.receive(self.group, outputs[0], rank, tag), [], tensors
         )
         self._lanes.submit(("receive", rank, tag), work)
         return work
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> FleetWork:  # type: ignore[override]
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> FleetWork:
         return self.recv(tensors, None, tag)
 
     # Life and names
@@ -228,8 +226,12 @@ class FleetProcessGroup(dist.ProcessGroup):
         self._description = description
 
 
+def _listed(tensors: Tensor | Tensors) -> Tensors:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
 def _reduction(opts: Any) -> tuple[str, Callable[[Array], Array]]:
-    return split_op(getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM)
+    return split_op(dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts))
 
 
 def _split_evenly(array: Array, size: int) -> Arrays:

@@ -21,11 +21,11 @@ def op_name(op: AnyReduceOp) -> str:
     return name
 
 
-def split_op(op: dist.ReduceOp) -> tuple[str, Callable[[Array], Array]]:
+def split_op(op: AnyReduceOp) -> tuple[str, Callable[[Array], Array]]:
     """The name of `op`, and what to do to each input first: PREMUL_SUM scales it."""
     if _kind(op) != "PREMUL_SUM":
         return op_name(op), lambda array: array
-    factor = float(op.factor)
+    factor = float(op.factor)  # type: ignore[union-attr]
     return "sum", lambda array: (array * factor).astype(array.dtype, copy=False)
 
 

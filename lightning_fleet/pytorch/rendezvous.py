@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning_fleet.collectives import Group
 from lightning_fleet.errors import SettingsError, UnsupportedError
 from lightning_fleet.membership import Fleet, describe
+from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch.process_group import FleetProcessGroup
 from lightning_fleet.pytorch.store import FleetStore
 from lightning_fleet.registration import DEVICES, NAME
@@ -116,4 +117,9 @@ class _World:
     def _group(self, name: str, ranks: Sequence[int], patience: float) -> Group:
         self._uses[name] += 1  # torch may reuse a destroyed group's name, whose channel stays closed.
         members = [self._members[rank] for rank in ranks]
-        return Group(self._fleet.channel(f"c10d/{name}/{self._uses[name]}", members), members, patience)
+        channel = self._fleet.channel(f"c10d/{name}/{self._uses[name]}", members)
+        return Group(channel, members, patience, self._has_left)
+
+    def _has_left(self, peer: PeerId) -> bool:
+        # Its goodbye overtakes its data, which has all arrived only when the link has ended too.
+        return peer in self._fleet.departed() and peer not in self._fleet.mesh.peers()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from lightning_fleet.errors import UnsupportedError
 
@@ -65,7 +66,7 @@ def to_host(tensor: Tensor) -> NDArray[Any]:
     dtype = host_dtype(tensor)
     if shares_memory(tensor):
         # An alias, because numpy() forbids resizing a storage ever after, and FSDP resizes its own.
-        host = torch.from_dlpack(tensor.detach())
+        host = from_dlpack(tensor.detach())
     else:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     if host.dtype in _CARRIERS:
@@ -77,7 +78,7 @@ def from_host(array: NDArray[Any]) -> Tensor:
     """A CPU tensor of the array's values, sharing its memory if that is contiguous and writable."""
     array = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"])
     dtype = _TORCH_DTYPES.get(array.dtype)
-    if dtype in _CARRIERS:
+    if dtype is not None and dtype in _CARRIERS:
         return torch.from_numpy(array.view(_NUMPY_DTYPES[_CARRIERS[dtype]])).view(dtype)
     return torch.from_numpy(array)
 

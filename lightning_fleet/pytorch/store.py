@@ -11,9 +11,11 @@ from datetime import timedelta
 
 import msgspec
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from lightning_fleet.collectives import Group
-from lightning_fleet.errors import FleetError, PeerError, ProtocolError
+from lightning_fleet.collectives.group import OverdueError
+from lightning_fleet.errors import FleetError, ProtocolError
 
 _KEEPER = 0
 _REQUEST = "request"
@@ -59,7 +61,7 @@ class Table:
             case "get", [key], []:
                 return Reply(values[key])
             case "wait" | "check", keys, []:
-                return Reply(number=self._has(keys))
+                return Reply(number=int(self._has(keys)))
             case "set", [key], [value]:
                 values[key] = value
                 return Reply()
@@ -74,13 +76,13 @@ class Table:
                     values[key] = desired
                 return Reply(values.get(key, expected))
             case "delete", [key], []:
-                return Reply(number=values.pop(key, None) is not None)
+                return Reply(number=int(values.pop(key, None) is not None))
             case "count", [], []:
                 return Reply(number=len(values))
         return Reply(error=f"The store does not know the request {request.verb!r}.")
 
 
-class FleetStore(dist.Store):
+class FleetStore(Store):
     """A store that rank 0 keeps for as long as its group is open."""
 
     def __init__(self, group: Group) -> None:
@@ -117,6 +119,8 @@ class FleetStore(dist.Store):
     def num_keys(self) -> int:
         return self._ask("count", []).number
 
+    deleteKey, getNumKeys = delete_key, num_keys  # noqa: N815 (the names that torch's C++ looks for)
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         self._ask("wait", keys, timeout=timeout)
 
@@ -128,8 +132,8 @@ class FleetStore(dist.Store):
         group.send(_KEEPER, _REQUEST, msgspec.msgpack.encode(request))
         seconds = timeout.total_seconds() if timeout else group.patience
         try:
-            _, _, payload = group.channel.receive([(group.members[_KEEPER], tag)], timeout=seconds)
-        except TimeoutError:
+            payload = group.with_patience(seconds).receive(_KEEPER, tag)
+        except OverdueError:
             raise dist.DistStoreError(
                 f"Waited {seconds:g} s for the keys {keys} in the store on {group.name(_KEEPER)}. "
                 "The rank that should set them is stuck or late."
@@ -149,7 +153,7 @@ class FleetStore(dist.Store):
                     group.send(asker, tag, msgspec.msgpack.encode(reply))
             except msgspec.DecodeError:
                 group.channel.close(ProtocolError(f"{group.name(rank)} sent the store a malformed request."))
-            except PeerError:
-                continue  # Nobody has asked for a while; or the channel has closed, and callers learn why.
+            except OverdueError:
+                continue  # Nobody has asked for a while.
             except FleetError:
-                return
+                return  # The channel has closed, which tells every caller why.

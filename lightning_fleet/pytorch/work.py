@@ -46,7 +46,8 @@ class FleetWork(dist.Work):
         return bool(self._unwritten)
 
     def writes_to(self, tensors: Sequence[Tensor]) -> bool:
-        return any(torch._C._is_alias_of(output, tensor) for output in self._unwritten for tensor in tensors)
+        overlap = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return any(overlap(output, tensor) for output in self._unwritten for tensor in tensors)
 
     def run(self) -> None:
         try:
@@ -85,12 +86,14 @@ class FleetWork(dist.Work):
         seconds = timeout.total_seconds() if timeout and timeout > timedelta() else None
         if not self._done.wait(seconds):
             raise dist.DistBackendError(f"The operation has not finished after {seconds:g} s.")
-        self._write_to_device()
+        self.settle()
         if self._error is not None:
             raise self._error
         return True
 
-    def _write_to_device(self) -> None:
+    def settle(self) -> None:
+        """Wait for the job and write its results to the device. Its error is left for `wait`."""
+        self._done.wait()
         with self._lock:
             for tensor in self._unwritten:
                 copy_into(tensor, self._arrays[id(tensor)])
@@ -99,7 +102,7 @@ class FleetWork(dist.Work):
     def is_completed(self) -> bool:
         if not self._done.is_set():
             return False
-        self._write_to_device()
+        self.settle()
         return True
 
     def is_success(self) -> bool:

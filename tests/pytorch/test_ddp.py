@@ -52,7 +52,8 @@ def train_with_ddp(_):
 
     ddp = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(300), network()))
     with ddp.join():
-        return train(ddp, (batch(step, rank, size) for step in range(2 + rank))).numpy().tobytes()
+        train(ddp, (batch(step, rank, size) for step in range(2 + rank)))
+    return hash(tuple(flat(ddp.parameters()).tolist()))
 
 
 @pytest.mark.parametrize("size", [1, MEMBERS])

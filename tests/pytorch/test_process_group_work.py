@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -71,6 +72,9 @@ def wider_types_and_ops(rank):
     assert flags.view(torch.uint8).tolist() == [1, 1, 0]
     dist.all_reduce(scaled := torch.ones(2), ReduceOp.PREMUL_SUM(0.5 + rank))
     assert scaled.tolist() == [2, 2]
+    dist.group.WORLD.broadcast(short := torch.tensor([rank]), 1).wait()
+    dist.group.WORLD.allreduce(short, ReduceOp.SUM).wait()
+    assert short == 2
     dist.all_gather(uneven := [torch.empty(1), torch.empty(2)], torch.ones(1 + rank))
     assert [tensor.tolist() for tensor in uneven] == [[1], [1, 1]]
     dist.all_gather_single(stacked := torch.empty(3, 2).t(), torch.full([3], float(rank)))
@@ -88,8 +92,20 @@ def device_meshes(rank):
     assert (layer.weight.grad.full_tensor() == 2).all()
 
 
-def test_what_gloo_lacks():
-    run_fleet(on_fleet, 2, wider_types_and_ops, device_meshes)
+def pipelining(rank):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    torch.manual_seed(0)
+    whole, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)), torch.randn(4, 3)
+    expected = torch.autograd.grad(whole(inputs).mean(), whole[rank].weight)[0]
+    stage = PipelineStage(whole[rank], rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=lambda output, _: output.mean())
+    schedule.step(*[inputs][rank:], target=inputs if rank else None)
+    torch.testing.assert_close(whole[rank].weight.grad, expected)
+
+
+def test_wider_types_and_torchs_parallel_libraries():
+    run_fleet(on_fleet, 2, wider_types_and_ops, device_meshes, pipelining)
 
 
 def stand_in_device(rank):
@@ -116,6 +132,11 @@ def check_device(rank, move, read):
     dist.barrier()
     assert read(tensor) == [128, 128]
 
+    refused = dist.all_reduce(tensor, ReduceOp.BOR, async_op=True)
+    dist.barrier()
+    with pytest.raises(UnsupportedError):
+        refused.wait()
+
     mine, outputs = move(torch.tensor([rank])), [move(torch.tensor([9])) for _ in range(3)]
     dist.all_gather(outputs[:2], mine, async_op=True).wait()
     operations = [dist.P2POp(dist.irecv, outputs[2], 1 - rank), dist.P2POp(dist.isend, mine, 1 - rank)]
@@ -134,15 +155,16 @@ def test_real_device():
 
 
 def past_two_gibibytes(rank):
-    tensor = torch.ones((1 << 31) + 5, dtype=torch.uint8)
-    tensor[-1] = 3 + rank
-    dist.all_reduce(tensor)
-    assert [int(value) for value in (*tensor[:-1].aminmax(), tensor[-1])] == [2, 2, 7]
+    array = np.zeros((1 << 31) + 5, np.uint8)  # The sender's zeros take no memory.
+    marks = [0, (1 << 31) - 1, 1 << 31, -1]
+    array[marks] = [1, 2, 3, 4] if rank == 0 else 9
+    dist.broadcast(torch.from_numpy(array), 0)
+    assert (array[marks].tolist(), np.count_nonzero(array)) == ([1, 2, 3, 4], 4)
 
 
 def test_a_tensor_past_two_gibibytes():
-    if psutil.virtual_memory().available < 5 << 30:
-        pytest.skip("needs 5 GiB of free memory")
+    if psutil.virtual_memory().available < 3 << 30:
+        pytest.skip("needs 3 GiB of free memory")
     run_fleet(on_fleet, 2, past_two_gibibytes)
 
 

@@ -110,12 +110,13 @@ def leave_early(index):
     dist.init_process_group("macfleet")
     pair = dist.new_group([0, 1])
     if index == 2:
-        dist.send(torch.ones(1), 0)
+        dist.send(torch.ones(5_000_000), 0)
         return
-    with pytest.raises(PeerError, match="m2"):
+    with pytest.raises(PeerError, match="m2 left"):
         dist.recv(torch.empty(1), 2, tag=1)
     if index == 0:
-        dist.recv(torch.empty(1), 2)
+        dist.recv(parting_gift := torch.empty(5_000_000), 2)
+        assert parting_gift.all()
         assert dist.recv(torch.empty(1)) == 1
     else:
         time.sleep(0.3)
@@ -146,6 +147,7 @@ def use_the_store(index):
     dist.init_process_group("macfleet")
     store = dist.distributed_c10d._get_default_store()
     assert exercise(dist.PrefixStore(str(index), store)) == exercise(dist.HashStore())
+    assert store.num_keys() >= 4
     with pytest.raises(dist.DistStoreError, match="never"):
         store.wait(["never"], timedelta(milliseconds=50))
     time.sleep(0.2 * index)
