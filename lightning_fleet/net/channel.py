@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -39,7 +38,7 @@ class Channel:
 
         Blocks only while the peer's window is full. What does not fit for a gone peer is dropped.
         """
-        views = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]
+        views = [view.cast("B") for part in parts if (view := memoryview(part)).nbytes]
         if (size := sum(map(len, views))) > MAX_MESSAGE_BYTES:
             raise ValueError(f"A message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}. Split it.")
         deadline = time.monotonic() + timeout
@@ -98,13 +97,13 @@ def fresh(error: Exception) -> Exception:
     twin = type(error).__new__(type(error))
     twin.args, twin.__cause__ = error.args, error.__cause__
     vars(twin).update(vars(error))
-    return copy.copy(error) if isinstance(error, OSError) else twin
+    return twin
 
 
 class _Reader:
     """A thread that is blocked in `receive`."""
 
-    def __init__(self, lock: threading.Lock, channel: str, wanted: Sequence[tuple[PeerId, str]]) -> None:
+    def __init__(self, lock: threading.RLock, channel: str, wanted: Sequence[tuple[PeerId, str]]) -> None:
         self.channel = channel
         self.wanted = frozenset(wanted)
         self.woken = threading.Condition(lock)
@@ -119,7 +118,7 @@ class Mailroom:
         self.me = me
         self.name_of = name_of
         self.error: Exception | None = None
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # A signal handler may close a channel while its thread is in one.
         self._attend = attend
         self._room = threading.Condition(self.lock)
         self._channels: dict[str, Channel] = {}
@@ -144,7 +143,7 @@ class Mailroom:
 
     def disown(self, error: Exception) -> None:
         """In a forked child, where the lock may belong to a thread that was not copied."""
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._room = threading.Condition(self.lock)
         self._readers, self._paused, self.error = set(), set(), error
 

@@ -74,6 +74,8 @@ class Discovery:
                 for host in usable:
                     if port:
                         self._roster.sight(None, (host, port))
+                    elif ":" in endpoint.host:
+                        self._problems.unusable_peer(host, "give its port too, as in [::1]:47100.")
                     else:
                         self._beacon.ask(host)
                 await asyncio.sleep(_ASK_SECONDS)

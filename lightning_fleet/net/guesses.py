@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 SOURCE_BURST, SOURCE_REFILL_SECONDS = 24, 10.0
 TOTAL_BURST, TOTAL_REFILL_SECONDS = 100, 2.0
-RESERVE = 40  # The part of the total that only addresses with no recent failure may use.
+RESERVE = 40  # The part of the total that only addresses with no failure on record may use.
+RECORD_SECONDS = 600.0
 
 
 @dataclass
@@ -14,13 +15,15 @@ class _Debt:
     """Guesses that count against a limit. One is forgiven every `refill_seconds`."""
 
     refill_seconds: float
-    _clear_at: float = 0.0
+    guesses: int = 0
+    clear_at: float = 0.0
 
     def at(self, now: float) -> float:
-        return max(0.0, self._clear_at - now) / self.refill_seconds
+        return max(0.0, self.clear_at - now) / self.refill_seconds
 
     def add(self, guesses: int, now: float) -> None:
-        self._clear_at = max(self._clear_at, now) + guesses * self.refill_seconds
+        self.guesses += guesses
+        self.clear_at = max(self.clear_at, now) + guesses * self.refill_seconds
 
 
 class GuessLimit:
@@ -29,17 +32,25 @@ class GuessLimit:
         self._sources: dict[str, _Debt] = {}
 
     def allows(self, host: str, now: float) -> bool:
-        debt = self._sources[host].at(now) if host in self._sources else 0.0
-        total_limit = TOTAL_BURST - RESERVE if debt else TOTAL_BURST
-        return debt + 1 <= SOURCE_BURST and self._total.at(now) + 1 <= total_limit
+        source = self._source(host, now)
+        total_limit = TOTAL_BURST - RESERVE if source.guesses else TOTAL_BURST
+        return source.at(now) + 1 <= SOURCE_BURST and self._total.at(now) + 1 <= total_limit
 
     def charge(self, host: str, now: float) -> None:
-        self._sources = {source: debt for source, debt in self._sources.items() if debt.at(now)}
-        self._sources.setdefault(host, _Debt(SOURCE_REFILL_SECONDS)).add(1, now)
-        self._total.add(1, now)
+        self._add(1, host, now)
 
     def refund(self, host: str, now: float) -> None:
         """The pairing succeeded."""
-        self._total.add(-1, now)
-        if host in self._sources:
-            self._sources[host].add(-1, now)
+        self._add(-1, host, now)
+
+    def _source(self, host: str, now: float) -> _Debt:
+        self._sources = {
+            source: debt for source, debt in self._sources.items() if now < debt.clear_at + RECORD_SECONDS
+        }
+        return self._sources.get(host) or _Debt(SOURCE_REFILL_SECONDS)
+
+    def _add(self, guesses: int, host: str, now: float) -> None:
+        source = self._source(host, now)
+        self._sources[host] = source
+        source.add(guesses, now)
+        self._total.add(guesses, now)

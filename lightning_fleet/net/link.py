@@ -86,7 +86,6 @@ class Link:
     def hint(self, address: Address) -> None:
         if address not in self.addresses:
             self._hints = [address, *self._hints][:MAX_ADDRESSES]
-            self.hurry()
 
     def note_reached(self, address: Address) -> None:
         self._dialled = list(dict.fromkeys([address, *self._dialled]))[:2]

@@ -8,6 +8,7 @@ import socket
 import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from lightning_fleet.errors import RendezvousError
@@ -96,7 +97,11 @@ class Listeners:
             self._evict()
         task = self._thread.spawn(self._answer(stream))
         self._handshakes[task] = host
-        task.add_done_callback(lambda _: (self._handshakes.pop(task, None), stream.close()))
+        task.add_done_callback(partial(self._finish, stream))
+
+    def _finish(self, stream: sockets.Stream, task: asyncio.Task[None]) -> None:
+        self._handshakes.pop(task, None)
+        stream.close()
 
     def _evict(self) -> None:
         """Drop the oldest handshake of the busiest address, so that a flood crowds out only itself."""

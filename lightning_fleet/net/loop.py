@@ -20,6 +20,7 @@ class LoopThread:
     """
 
     loop: asyncio.AbstractEventLoop
+    _main: asyncio.Task[None]
 
     def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
         self.now = 0.0
@@ -28,22 +29,21 @@ class LoopThread:
         self._on_failure = on_failure
         self._ticked_at = 0.0
         self._thread: threading.Thread | None = None
-        self._main: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def prepare(self) -> None:
-        """Make the loop, so that calls can be queued."""
+    def prepare(self, main: Coroutine[Any, Any, None]) -> None:
+        """The thread will live as long as `main`. Calls can be queued from here on."""
         # Windows defaults to a loop that cannot watch sockets for readiness.
         self.loop = asyncio.SelectorEventLoop()
-
-    def start(self, main: Coroutine[Any, Any, None]) -> None:
-        self._ticked_at = time.monotonic()
         self._main = self.spawn(main)
-        self._thread = threading.Thread(target=self._run, args=[self._main], name="macfleet-net", daemon=True)
+
+    def start(self) -> None:
+        self._ticked_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="macfleet-net", daemon=True)
         self._thread.start()
 
     def join(self, timeout: float) -> None:
@@ -80,12 +80,12 @@ class LoopThread:
 
     def _fail(self, error: BaseException) -> None:
         self._on_failure(error)
-        if self._main is not None and not self._main.cancelling():
+        if not self._main.cancelling():
             self._main.cancel()
 
-    def _run(self, main: asyncio.Task[None]) -> None:
+    def _run(self) -> None:
         with contextlib.closing(self.loop):
-            self.loop.run_until_complete(asyncio.wait([main]))
+            self.loop.run_until_complete(asyncio.wait([self._main]))
             while tasks := asyncio.all_tasks(self.loop):
                 for task in tasks:
                     task.cancel()

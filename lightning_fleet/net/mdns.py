@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import socket
 
 import zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
@@ -21,6 +22,13 @@ _MAX_NAMES = 256
 _MULTICAST_REPLY = zeroconf.DNSQuestionType.QM
 
 
+class _Borrowed:
+    """Stands for one of zeroconf's sockets, which cannot be referred to weakly."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.fileno = sock.fileno
+
+
 class Mdns:
     def __init__(self, card: Card, interfaces: Interfaces, roster: Roster) -> None:
         self._card = card
@@ -30,6 +38,7 @@ class Mdns:
         self._ours = re.compile(rf"{card.number}-([0-9a-f]{{16}})\.{re.escape(SERVICE)}")
         self._zeroconf: AsyncZeroconf | None = None
         self._browser: AsyncServiceBrowser | None = None
+        self._sockets: list[_Borrowed] = []
         self._hosts: list[str] = []
         self._published_at = -math.inf
         self._peers: dict[str, str] = {}
@@ -37,8 +46,9 @@ class Mdns:
 
     async def refresh(self) -> None:
         hosts = [interface.host for interface in self._interfaces.external]
-        if hosts and (hosts != self._hosts or self._thread.now - self._published_at > _REPEAT_SECONDS):
-            self._hosts, self._published_at = hosts, self._thread.now
+        changed, self._hosts = hosts != self._hosts, hosts
+        if hosts and (changed or self._thread.now - self._published_at > _REPEAT_SECONDS):
+            self._published_at = self._thread.now
             try:
                 await self._publish()
             except (OSError, zeroconf.Error):  # Port 5353 may be held. The beacon covers until the retry.
@@ -62,8 +72,7 @@ class Mdns:
             self._zeroconf = AsyncZeroconf(list(self._hosts), ip_version=zeroconf.IPVersion.V4Only)
         service = self._zeroconf.zeroconf
         await service.async_update_interfaces(list(self._hosts))
-        for transport in service.engine.readers:
-            sockets.own(transport.sock)
+        self._sockets = [sockets.own(_Borrowed(reader.sock)) for reader in service.engine.readers]
         info = AsyncServiceInfo(
             SERVICE,
             f"{self._card.number}-{self._card.peer}.{SERVICE}",

@@ -79,11 +79,11 @@ class Mesh:
             self._roster = Roster(gate, interfaces, thread, self._mailroom, problems, self._listener, forget)
             discovery = Discovery(card, self._settings, interfaces, listeners, self._roster, problems)
             _running.add(self)
-            thread.prepare()
+            thread.prepare(self._run(listeners, discovery))
             for function in self._early_calls:
                 thread.call_soon(function)
             self._started = True
-            thread.start(self._run(listeners, discovery))
+            thread.start()
 
     def close(self, linger: float = 5.0) -> None:
         """Spend up to `linger` seconds delivering what is queued, then leave nothing behind."""

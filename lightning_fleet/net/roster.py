@@ -60,7 +60,7 @@ class Roster:
         self.forget_seconds = forget_seconds
         self.traffic = Traffic()
         self.links: dict[PeerId, Link] = {}
-        self.switchboard = Switchboard(gate, interfaces, thread, problems, self._link_for)
+        self.switchboard = Switchboard(gate, interfaces, thread, problems, self)
         self._card = gate.card
         self._interfaces = interfaces
         self._problems = problems
@@ -76,6 +76,17 @@ class Roster:
         return peer == self._card.peer or (
             link is not None and link.state is State.LINKED and not link.needs("control")
         )
+
+    def has_ended(self, peer: PeerId) -> bool:
+        return peer in self.links and self.links[peer].state is State.ENDED
+
+    def link_for(self, card: Card) -> Link:
+        """`card` must have been confirmed by pairing."""
+        if card.peer not in self.links:
+            if self._listener is None:
+                raise ConnectionAbortedError("this mesh is closing")
+            self.links = {**self.links, card.peer: Link(card, self)}
+        return self.links[card.peer]
 
     def sight(self, peer: PeerId | None, address: Address, seconds: float = _SIGHTING_SECONDS) -> None:
         """Someone says that `peer` listens at `address`; with no peer, the settings do."""
@@ -148,13 +159,6 @@ class Roster:
 
     def on_violation(self, link: Link, error: ProtocolError) -> None:
         self._problems.violation(link.card, error)
-
-    def _link_for(self, card: Card) -> Link:
-        if card.peer not in self.links:
-            if self._listener is None:
-                raise ConnectionAbortedError("this mesh is closing")
-            self.links = {**self.links, card.peer: Link(card, self)}
-        return self.links[card.peer]
 
     def _follow_leads(self) -> None:
         if self._listener is not None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
+from typing import Protocol, TypeVar
 
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.net import frames, sockets
@@ -16,11 +17,18 @@ from lightning_fleet.net.loop import LoopThread
 from lightning_fleet.net.pairing import Gate, TooManyGuesses, WrongWords, read_card
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.sockets import Stream
-from lightning_fleet.net.types import Address, Lane
+from lightning_fleet.net.types import Address, Lane, PeerId
 
 GREETING_SECONDS = 3.0
 HANDSHAKE_SECONDS = 10.0
 _FAILURES = (OSError, ProtocolError, WrongWords, TooManyGuesses)
+_Header = TypeVar("_Header", frames.Request, frames.Adopt)
+
+
+class Directory(Protocol):
+    def link_for(self, card: Card) -> Link: ...
+    def is_reachable(self, peer: PeerId) -> bool: ...
+    def has_ended(self, peer: PeerId) -> bool: ...
 
 
 class Switchboard:
@@ -32,14 +40,14 @@ class Switchboard:
         interfaces: Interfaces,
         thread: LoopThread,
         problems: Problems,
-        link_for: Callable[[Card], Link],
+        directory: Directory,
     ) -> None:
         self._gate = gate
         self._card = gate.card
         self._interfaces = interfaces
         self._thread = thread
         self._problems = problems
-        self._link_for = link_for
+        self._directory = directory
 
     async def answer(self, stream: Stream) -> None:
         with contextlib.suppress(*_FAILURES):
@@ -48,7 +56,7 @@ class Switchboard:
                 await stream.write(self._card.encode())
                 if self._is_compatible(theirs, stream.host):
                     with self._noting_refusals(theirs, stream.host):
-                        link = self._link_for(await self._gate.admit(stream, theirs))
+                        link = self._directory.link_for(await self._gate.admit(stream, theirs))
                     await self._settle(stream, link, None)
 
     def redial(self, link: Link, lane: Lane) -> None:
@@ -92,7 +100,8 @@ class Switchboard:
             pass
         except (OSError, ProtocolError) as error:
             # An announcement outlives a killed process, so a refusal there is not worth a report.
-            if lead.configured or isinstance(error, TimeoutError):
+            telling = lead.configured or isinstance(error, TimeoutError)
+            if telling and not (lead.peer and self._directory.is_reachable(lead.peer)):
                 self._problems.unreachable(lead.address, error)
 
     @contextlib.asynccontextmanager
@@ -113,13 +122,15 @@ class Switchboard:
 
     async def _enter(self, stream: Stream, theirs: Card, address: Address, lane: Lane) -> None:
         with self._noting_refusals(theirs, stream.host):
-            link = self._link_for(await self._gate.enter(stream, theirs))
+            link = self._directory.link_for(await self._gate.enter(stream, theirs))
         link.note_reached(address)
         if link.needs(lane):
             await self._settle(stream, link, lane)
 
     def _is_compatible(self, theirs: Card, host: str) -> bool:
         if theirs.number != self._card.number or theirs.peer == self._card.peer:
+            return False
+        if self._directory.has_ended(theirs.peer):
             return False
         if theirs.version != self._card.version:
             self._problems.wrong_version(theirs, host, self._card.version)
@@ -139,27 +150,32 @@ class Switchboard:
     async def _settle(self, stream: Stream, link: Link, dialled_for: Lane | None) -> None:
         """Both sides may have dialled, on several addresses. The lower id picks, and numbers its picks."""
         deciding = self._card.peer < link.peer
-        if deciding:
-            lane = dialled_for
-            if lane is None:
-                request = await _read_header(stream)
-                if not isinstance(request, frames.Request):
-                    raise ProtocolError("it did not ask for a lane")
-                lane = request.lane
-                if request.generation != link.generation(lane) and not link.needs(lane):
-                    return
-            decision: frames.Header = frames.Adopt(lane, link.generation(lane) + 1)
-        else:
-            if dialled_for is not None:
-                request = frames.Request(dialled_for, link.generation(dialled_for))
-                await stream.write(b"".join(frames.encode(request)))
-            decision = await _read_header(stream)
-        if not isinstance(decision, frames.Adopt):
-            raise ProtocolError("it did not pick a lane")
-        if decision.generation > link.generation(decision.lane) and link.state is not State.ENDED:
+        decision = await (_decide if deciding else _hear_decision)(stream, link, dialled_for)
+        if (
+            decision
+            and decision.generation > link.generation(decision.lane)
+            and link.state is not State.ENDED
+        ):
             self._thread.guard(link.adopt, stream.detach(), stream.host, decision, deciding)
 
 
-async def _read_header(stream: Stream) -> frames.Header:
+async def _decide(stream: Stream, link: Link, lane: Lane | None) -> frames.Adopt | None:
+    if lane is None:
+        request = await _read_header(stream, frames.Request)
+        lane = request.lane
+        if request.generation != link.generation(lane) and not link.needs(lane):
+            return None  # The connection that it wants replaced has been replaced already.
+    return frames.Adopt(lane, link.generation(lane) + 1)
+
+
+async def _hear_decision(stream: Stream, link: Link, lane: Lane | None) -> frames.Adopt:
+    if lane is not None:
+        await stream.write(b"".join(frames.encode(frames.Request(lane, link.generation(lane)))))
+    return await _read_header(stream, frames.Adopt)
+
+
+async def _read_header(stream: Stream, expected: type[_Header]) -> _Header:
     size, _ = frames.decode_prefix(await stream.read(frames.PREFIX.size))
-    return frames.decode_header(await stream.read(size))
+    if not isinstance(header := frames.decode_header(await stream.read(size)), expected):
+        raise ProtocolError("it did not finish its handshake")
+    return header
