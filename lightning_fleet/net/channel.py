@@ -38,7 +38,7 @@ class Channel:
 
         Blocks only while the peer's window is full. What does not fit for a gone peer is dropped.
         """
-        views = [view.cast("B") for part in parts if (view := memoryview(part)).nbytes]
+        views = [view.cast("B") for view in map(_view, parts) if view.nbytes]
         if (size := sum(map(len, views))) > MAX_MESSAGE_BYTES:
             raise ValueError(f"A message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}. Split it.")
         deadline = time.monotonic() + timeout
@@ -90,6 +90,10 @@ class Channel:
     def _raise_if_closed(self) -> None:
         if (error := self._error or self._mailroom.error) is not None:
             raise fresh(error)
+
+
+def _view(part: Buffer) -> memoryview:
+    return part.data if isinstance(part, np.ndarray) else memoryview(part)
 
 
 def fresh(error: Exception) -> Exception:

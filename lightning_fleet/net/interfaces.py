@@ -40,13 +40,12 @@ def is_loopback(host: str) -> bool:
 
 def scan() -> list[Interface]:
     """Every address on a running interface, loopback aside."""
-    running = {name for name, status in psutil.net_if_stats().items() if status.isup}
+    down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
     return [
         Interface(name, entry.address, ipaddress.IPv4Network((entry.address, entry.netmask or 32), False))
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if name.partition(":")[0] in running and entry.family == socket.AF_INET
-        if not is_loopback(entry.address)
+        if name not in down and entry.family == socket.AF_INET and not is_loopback(entry.address)
     ]
 
 

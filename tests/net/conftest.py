@@ -1,0 +1,46 @@
+import contextlib
+import dataclasses
+import secrets
+
+import pytest
+
+from lightning_fleet.invitation import Code
+from lightning_fleet.net.beacon import Beacon
+from tests.net.parts import Node, Proxy
+
+
+@pytest.fixture
+def invitation():
+    """With a number that no concurrent test run shares."""
+    return dataclasses.replace(Code.generate(), number=10_000 + secrets.randbelow(10**8))
+
+
+@pytest.fixture
+def node(invitation, monkeypatch):  # The meshes must close before any patch is undone.
+    """Starts meshes on loopback. A test fails if the thread of one did."""
+    with contextlib.ExitStack() as stack:
+
+        def start(code=invitation, **settings):
+            return stack.enter_context(Node(code, **settings))
+
+        yield start
+
+
+@pytest.fixture
+def pair(node):
+    a, b = node(name="a"), node(name="b")
+    a.wait_for(b)
+    b.wait_for(a)
+    return a, b
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """Every connection that a mesh dials goes through it. Ask for it before `pair`."""
+    with contextlib.closing(Proxy(monkeypatch)) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def no_announcements(monkeypatch):
+    monkeypatch.setattr(Beacon, "announce", Beacon._open_sockets)
