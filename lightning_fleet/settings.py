@@ -24,6 +24,10 @@ class Endpoint(NamedTuple):
     host: str
     port: int | None
 
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{host}:{self.port}" if self.port else host
+
 
 def _machine_name() -> str:
     return socket.gethostname().partition(".")[0] or "machine"
@@ -133,16 +137,25 @@ def _items(value: object, separators: str = r"[,;\s]") -> list[str]:
     return [item for item in map(_bare, parts) if item]
 
 
+def _shares(value: object) -> tuple[float, ...]:
+    items = _items(value, r"[,;:/\s]")
+    if len(items) > MAX_NODES:
+        raise ValueError(f"give one number for each machine, {MAX_NODES} at most.")
+    return tuple(_number(item, 0.001, 100_000) for item in items)
+
+
 def _endpoint(text: str) -> Endpoint:
-    if text.count(":") > 1 and not text.startswith("["):
-        try:
-            return Endpoint(str(ipaddress.IPv6Address(text)), None)
-        except ValueError:
-            pass
-    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::(\d+))?", text)
-    if match is None:
-        raise ValueError(f"{text!r} is not a host or host:port, such as 192.168.1.20:47100.")
-    return Endpoint(match[1] or match[2], int(_number(match[3], 1, 65535, whole=True)) if match[3] else None)
+    is_bare_ipv6 = text.count(":") > 1 and not text.startswith("[")
+    match = re.fullmatch(r"(?:\[(.+)\]|([\w.-]{1,253}))(?::(\d+))?", f"[{text}]" if is_bare_ipv6 else text)
+    try:
+        host = match and (match[1] or match[2])
+        if match and (match[1] or re.fullmatch(r"[\d.]+", match[2])):
+            host = str(ipaddress.ip_address(str(host)))
+    except ValueError:
+        host = None
+    if not (match and host):
+        raise ValueError(f"{text[:80]!r} is not a host or host:port, such as 192.168.1.20:47100.")
+    return Endpoint(host, int(_number(match[3], 1, 65535, whole=True)) if match[3] else None)
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -150,12 +163,12 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "nodes": lambda value: _number(value, 1, MAX_NODES, whole=True),
     "compression": _compression,
     "topk_ratio": lambda value: _number(_bare(value).lower().removesuffix("x"), 2, 10_000),
-    "shares": lambda value: tuple(_number(item, 0.001, 100_000) for item in _items(value, r"[,;:/\s]")),
+    "shares": _shares,
     "split_batches": _switch,
     "name": _name,
     "peers": lambda value: tuple(map(_endpoint, _items(value))),
     "port": lambda value: _number(value, 0, 65535, whole=True),
     # Windows has spaces in interface names.
-    "interfaces": lambda value: tuple(_items(value, r"[,;]")),
+    "interfaces": lambda value: tuple(map(_name, _items(value, r"[,;]"))),
     "timeout": lambda value: _number(_bare(value).removesuffix("s"), 0.1, 604_800),
 }

@@ -6,6 +6,7 @@ All machines apply the same gradients, but optimizers round differently on MPS, 
 from __future__ import annotations
 
 import hashlib
+import logging
 import zlib
 from collections.abc import Sequence
 
@@ -14,14 +15,17 @@ from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.net import Bytes
+from lightning_fleet.terminal import log, size
+from lightning_fleet.training.buffers import Buffers, Changes
 from lightning_fleet.training.job import Job, require_same
-from lightning_fleet.training.replica import Variable
+from lightning_fleet.training.replica import Replica, Variable
 from lightning_fleet.training.rounds import Rounds, share
 from lightning_fleet.training.transfer import decode, encode
 
 SWEEP_STEPS = 64  # every value is compared at least this often
 _LEAST_WINDOW = 1 << 16
 _ROUNDING = 1e-4
+_TRAFFIC_SHARE = 20  # curing mere rounding may take one part in this many of the traffic
 
 
 class Fingerprint(Struct, frozen=True, array_like=True):
@@ -29,7 +33,58 @@ class Fingerprint(Struct, frozen=True, array_like=True):
     magnitude: float
 
 
-def fingerprint(variables: Sequence[Variable], step: int) -> Fingerprint:
+class Agreement:
+    def __init__(self, rounds: Rounds, replica: Replica) -> None:
+        self.buffers = Buffers(replica)
+        self.fingerprint: Fingerprint | None = None  # of the last step, for the next one's note
+        self.realignments = 0
+        self._rounds = rounds
+        self._replica = replica
+        self._tolerate_until = 0
+
+    def check(self, prints: Sequence[Fingerprint | None], step: int, step_bytes: int) -> None:
+        """Compare the members' fingerprints and take the next. Call it where all should be equal."""
+        given = [item for item in prints if item is not None]
+        if len({item.checksum for item in given}) > 1:
+            is_serious = _is_beyond_rounding(given)
+            if is_serious or step >= self._tolerate_until:
+                moved = self.align()
+                self._tolerate_until = step + _TRAFFIC_SHARE * moved // max(1, step_bytes)
+                self.realignments += 1
+                if is_serious or self.realignments == 1:
+                    log.log(logging.WARNING if is_serious else logging.INFO, _drift(is_serious, step, moved))
+        self.fingerprint = _fingerprint([*self._replica.parameters(), *self._replica.buffers()], step)
+
+    def align(self, *, to_leader: bool = False) -> int:
+        """Make every replica the same, bit for bit. Returns how many bytes differed."""
+        if not to_leader:
+            notes = self._rounds.exchange("buffers", encode(self.buffers.changes()))
+            self.buffers.merge([decode(note, Changes) for note in notes], [1.0] * len(notes))
+        replica = self._replica
+        variables = [*replica.parameters(), *replica.buffers(), *replica.optimizer_state()]
+        moved = _equalise(self._rounds, variables, to_leader=to_leader)
+        self.buffers.accept()
+        self.fingerprint = None
+        return moved
+
+    def state(self) -> int:
+        return self._tolerate_until
+
+    def load_state(self, state: int) -> None:
+        self._tolerate_until, self.fingerprint = state, None
+        self.buffers.accept()
+
+
+def _drift(is_serious: bool, step: int, moved: int) -> str:
+    cause = (
+        "by more than rounding. Look for code that changes weights or learning rates on some machines only"
+        if is_serious
+        else "by rounding, as they do on unlike hardware. That will be mended as it recurs"
+    )
+    return f"Re-aligned {size(moved)} at step {step}: the replicas had drifted apart {cause}."
+
+
+def _fingerprint(variables: Sequence[Variable], step: int) -> Fingerprint:
     """Of a window that moves on with each step."""
     total = sum(variable.size for variable in variables)
     window = max(_LEAST_WINDOW, -(-total // SWEEP_STEPS))
@@ -44,7 +99,7 @@ def fingerprint(variables: Sequence[Variable], step: int) -> Fingerprint:
     return Fingerprint(checksum, magnitude)
 
 
-def is_beyond_rounding(prints: Sequence[Fingerprint]) -> bool:
+def _is_beyond_rounding(prints: Sequence[Fingerprint]) -> bool:
     magnitudes = [item.magnitude for item in prints]
     return max(magnitudes) - min(magnitudes) > _ROUNDING * max(magnitudes)
 
@@ -54,7 +109,7 @@ class _Inventory(Struct, frozen=True):
     digests: list[bytes]
 
 
-def align(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool = False) -> int:
+def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool) -> int:
     """Make the variables equal to the majority's, or the leader's. Returns how many bytes differed."""
 
     def note(group: Group) -> bytes:
@@ -73,7 +128,10 @@ def align(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool = Fa
 
     def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
         source, apart = differing(group.members, notes)
-        return [share(group, tag, source, variable.read().tobytes if group.rank == source else bytes) for variable in apart]
+        return [
+            share(group, tag, source, variable.read().tobytes if group.rank == source else bytes)
+            for variable in apart
+        ]
 
     entry = rounds.agree("align", note, work)
     for variable, data in zip(differing(entry.members, entry.notes)[1], entry.results, strict=True):

@@ -53,7 +53,9 @@ class Averager:
     def gather(self, index: int, mine: Contribution) -> Array | None:
         """Our values for a bucket, or None if we have none."""
         bucket, residual = self.buckets[index], self._residuals.get(index) if mine.feedback else None
-        if residual is None and not (mine.factor and any(tensor in mine.tensors for tensor in bucket.tensors)):
+        if residual is None and not (
+            mine.factor and any(tensor in mine.tensors for tensor in bucket.tensors)
+        ):
             return None
         values, filled = self.allocate(bucket.size, mine.codec), 0
         for segment in bucket.segments:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group
+from lightning_fleet.membership import ViewEnded
 from lightning_fleet.net import Bytes
 from lightning_fleet.training.averaging import Averager, Contribution, Reduction
 from lightning_fleet.training.replica import Array, Parameter
@@ -44,7 +46,7 @@ class GradientPass:
 
     def finished(self, tensor: int) -> None:
         """The backward pass has produced this gradient."""
-        self._spoiled |= tensor in self._touched
+        self._spoiled |= tensor in self.mine.tensors
         self._touched.add(tensor)
         reduction = self._reduction
         if reduction is None or reduction.group.channel.closed:
@@ -54,7 +56,8 @@ class GradientPass:
             if tensor in waiting:
                 waiting.remove(tensor)
                 if not waiting:
-                    reduction.offer(index)
+                    with contextlib.suppress(ViewEnded):  # the round will find out, and retry
+                        reduction.offer(index)
 
     def note(self, group: Group, touched: Iterable[int]) -> GradientNote:
         """Send all that is left, under a new reduction if the view has changed."""
@@ -71,7 +74,9 @@ class GradientPass:
         assert self._reduction is not None
         return self._reduction.finish(self._buckets_with(self._union(note.touched for note in notes)))
 
-    def apply(self, view: str, notes: Sequence[GradientNote], results: Sequence[Bytes], weight: float) -> None:
+    def apply(
+        self, view: str, notes: Sequence[GradientNote], results: Sequence[Bytes], weight: float
+    ) -> None:
         if self._reduction is not None and self._reduction.group.channel.name == view:
             self._reduction.feed_back()
         touched = self._union(note.touched for note in notes)
@@ -89,6 +94,13 @@ class GradientPass:
                     parameter.set_gradient(means.pop(segment.tensor))
         for tensor in (touched | self._touched) - present:
             self.parameters[tensor].set_gradient(None)
+
+    def keep_own(self, weight: float) -> None:
+        """`apply` for a machine that is alone."""
+        scale = self.mine.factor / weight if weight else 0.0
+        for parameter in self.parameters if abs(scale - 1) > 1e-12 else ():
+            values = parameter.gradient()
+            parameter.set_gradient(None if values is None or not scale else values * scale)
 
     def _start(self, group: Group) -> Reduction:
         tag = str(self._began_at.rounds)

@@ -106,7 +106,7 @@ class Donor:
     def has_followers(self) -> bool:
         return bool(self._feeds)
 
-    def serve(self, journal: Journal, job: Job, snapshot: Callable[[], Buffer]) -> None:
+    def serve(self, journal: Journal, job: Callable[[], Job], snapshot: Callable[[], Buffer]) -> None:
         """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
         state: Buffer | None = None
         for peer in self._fleet.peers(Phase.STANDBY):
@@ -115,9 +115,9 @@ class Donor:
             except TimeoutError:
                 continue
             group = _pair(self._fleet, request.channel, self._fleet.me, peer)
-            offer, name = _Offer(job, journal.position, journal.electorate), self._fleet.mesh.name_of(peer)
+            offer, name = _Offer(job(), journal.position, journal.electorate), self._fleet.mesh.name_of(peer)
             self.release([peer])
-            if found := differences(job, request.job, "this machine", name):
+            if found := differences(offer.job, request.job, "this machine", name):
                 log.warning(f"{name} cannot join, because its job is another: {found}.")
                 _Feed(group, offer, b"").end()
                 continue

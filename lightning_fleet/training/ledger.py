@@ -27,6 +27,9 @@ class Ledger:
     returned: list[Any] = field(default_factory=list)
     outstanding: dict[PeerId, list[Any]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.committed = self.step, self.returned
+
     @property
     def steps(self) -> int:
         return -(-(len(self.bounds) - 1) // self.span)
@@ -45,8 +48,18 @@ class Ledger:
 
     def commit(self, contributors: Collection[PeerId]) -> None:
         """Samples held by anyone else were never trained on, and will be dealt again."""
-        lost = [key for member, hand in self.outstanding.items() if member not in contributors for key in hand]
+        lost = [
+            key for member, hand in self.outstanding.items() if member not in contributors for key in hand
+        ]
         self.returned, self.outstanding = self.returned + lost, {}
+        self.committed = self.step, self.returned
+
+    def skip_to(self, step: int) -> None:
+        """Go on at `step`. What lies between was never trained on, and will be dealt later."""
+        self.step = min(self.step, step)
+        while self.step < min(step, self.steps):
+            self.deal({"": 1.0})
+        self.commit(())
 
     def _next_hands(self, shares: Shares) -> dict[PeerId, list[Any]]:
         bounds = self.bounds[self.step * self.span : (self.step + 1) * self.span + 1]
@@ -55,7 +68,12 @@ class Ledger:
         owed, self.returned = self.returned[:extra], self.returned[extra:]
         self.step += 1
 
-        if self.keeps_batches and not owed and len(shares) >= len(bounds) - 1 and len(set(shares.values())) == 1:
+        if (
+            self.keeps_batches
+            and not owed
+            and len(shares) >= len(bounds) - 1
+            and len(set(shares.values())) == 1
+        ):
             counts = [stop - start for start, stop in pairwise(bounds)] + [0] * len(shares)
         else:
             batch += owed

@@ -25,13 +25,20 @@ class Variable(Protocol):
 
 
 class Parameter(Variable, Protocol):
-    is_trainable: bool
     is_double: bool
+
+    @property
+    def is_trainable(self) -> bool: ...
 
     def gradient(self) -> Array | None:
         """May be the live memory."""
 
     def set_gradient(self, values: Array | None) -> None: ...
+
+    def has_new_gradient(self) -> bool:
+        """Whether its gradient has been added to or replaced since `accept_gradient`."""
+
+    def accept_gradient(self) -> None: ...
 
 
 class Replica(Protocol):

@@ -14,6 +14,7 @@ from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, Vi
 from lightning_fleet.membership.handover import Outcome, Send, hand_over
 from lightning_fleet.membership.journal import NoQuorum, Standing
 from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
+from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import count, log, printable
 from lightning_fleet.training.healing import Donor, Follower
 from lightning_fleet.training.job import Job, require_same
@@ -45,6 +46,8 @@ class Rounds:
         self.follower: Follower | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.seconds_waited = 0.0
+        self.may_fall_behind = False  # whether to go on alone, not raise, when superseded
+        self.is_between_views = False
         self._group: Group | None = None
         self._alone = False
         if not self.members:
@@ -54,6 +57,10 @@ class Rounds:
     def rank(self) -> int:
         """Our place among the members. A machine that is still catching up is never rank 0."""
         return self.members.index(self.me) if self.me in self.members else max(1, len(self.members) - 1)
+
+    @property
+    def size(self) -> int:
+        return max(len(self.members), self.rank + 1)
 
     @property
     def is_detached(self) -> bool:
@@ -89,12 +96,19 @@ class Rounds:
             tag = str(self.journal.position.rounds)
             notes = self._exchange(group, tag, label, note(group) if callable(note) else note)
             results = work(group, tag, notes) if work else ()
-            return Entry(Heading(label, group.channel.name, group.members, samples(notes)), notes, tuple(results))
+            return Entry(
+                Heading(label, group.channel.name, group.members, samples(notes)), notes, tuple(results)
+            )
 
         if self.is_detached:
             return attempt(Group(self.fleet.mesh.channel("alone"), [self.me], self.fleet.settings.patience))
         started = time.perf_counter()
-        entry = self._replayed() or self._committed(attempt)
+        try:
+            entry = self._replayed() or self._committed(attempt)
+        except Superseded:
+            if not self.may_fall_behind:
+                raise
+            return self.agree(label, note, work, samples)
         self.seconds_waited += time.perf_counter() - started
         if entry.heading.label != label:
             raise self._out_of_step(entry.members[0], entry.heading.label, label)
@@ -136,7 +150,9 @@ class Rounds:
     def _committed(self, attempt: Callable[[Group], Entry]) -> Entry:
         while True:
             if self._group is None or self._group.channel.closed:
+                self.is_between_views = True
                 self._group, missed = self._open_view()
+                self.is_between_views = False
                 if missed is not None:
                     return missed
             with contextlib.suppress(ViewEnded):
@@ -220,7 +236,9 @@ class Rounds:
         self.on_change()
 
     def _describe(self, shortfall: NoQuorum) -> str:
-        fates = "; ".join(f"{self.fleet.mesh.name_of(peer)} {self.fleet.fate(peer)}" for peer in shortfall.missing)
+        fates = "; ".join(
+            f"{self.fleet.mesh.name_of(peer)} {self.fleet.fate(peer)}" for peer in shortfall.missing
+        )
         return f"Fewer than half of the fleet's machines are in reach: {fates}."
 
     def _out_of_step(self, peer: PeerId, theirs: str, ours: str) -> MismatchError:
@@ -229,6 +247,21 @@ class Rounds:
             f"this one is at '{ours}'. Run the same script everywhere, and call collective operations (such "
             "as logging with sync_dist=True, or saving a checkpoint) on every machine, not only on rank 0."
         )
+
+
+_open: list[Rounds] = []
+
+
+def connect(settings: Settings) -> Rounds:
+    """This process's fleet. It stays formed between jobs, so that `test` finds the machines of `fit`."""
+    for rounds in _open:
+        if not rounds.fleet.closed and settings.code in (None, rounds.fleet.code):
+            return rounds
+        rounds.fleet.close()
+    fleet = Fleet(settings)
+    fleet.open()
+    _open[:] = [Rounds(fleet)]
+    return _open[0]
 
 
 def share(group: Group, tag: str, source: int, make: Callable[[], Buffer]) -> Bytes:

@@ -1,0 +1,204 @@
+"""One `fit` on one machine: it starts with the others or catches up with them, as often as it must."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning_fleet.errors import QuorumError, RendezvousError
+from lightning_fleet.host.awake import stay_awake
+from lightning_fleet.lightning import checkpoints, snapshot
+from lightning_fleet.lightning.batches import Batches
+from lightning_fleet.lightning.optimization import Optimization
+from lightning_fleet.lightning.seams import Seam, wrap
+from lightning_fleet.membership import describe
+from lightning_fleet.net import Buffer
+from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.terminal import count, log
+from lightning_fleet.training.healing import Follower
+from lightning_fleet.training.job import Job, shared_settings
+from lightning_fleet.training.learner import Learner
+from lightning_fleet.training.rounds import Superseded
+
+RESCUE_FILE = "macfleet-rescue.ckpt"
+_SHARED_ARGUMENTS = (
+    "max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches", "limit_val_batches",
+    "val_check_interval", "check_val_every_n_epoch", "gradient_clip_val", "precision",
+)  # fmt: skip
+
+
+class Fit:
+    def __init__(self, trainer: Any, batches: Batches, undo: ExitStack) -> None:
+        strategy = trainer.strategy
+        self.rounds = batches.division.rounds
+        self.replica = TorchReplica(strategy.lightning_module, lambda: strategy.optimizers)
+        self.learner = Learner(batches.division, self.replica, strategy.settings)
+        self.optimization = Optimization(trainer, self.learner, self.replica, batches)
+        self.replica.on_gradient = self.learner.on_gradient
+        self._trainer = trainer
+        self._batches = batches
+        self._job: Job = {}
+        self._resumed: dict[str, Any] | None = None
+        self._joining: tuple[Follower, Buffer] | None = None
+        self.rounds.may_fall_behind = True  # until the loop starts, which will then catch up
+        undo.callback(setattr, self.rounds, "may_fall_behind", False)
+        undo.callback(self.replica.close)
+        undo.callback(self.rounds.donor.release)
+        undo.enter_context(stay_awake())
+        wrap(undo, trainer, Seam.FIT, self._run)
+        wrap(undo, trainer, Seam.STEP, self._step)
+        wrap(undo, trainer, Seam.DUMP_CHECKPOINT, self._dump_checkpoint)
+        wrap(undo, trainer, Seam.SHOULD_VALIDATE, self._should_validate)
+        wrap(undo, trainer, Seam.BROADCAST_SIGTERM, lambda stock: None)  # a signal stops one machine only
+
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint:
+            self._resumed = checkpoints.fleet_part(checkpoint)
+            division = self.learner.division
+            division.span = self._resumed.get("span", division.span)
+
+    def set_up(self) -> None:
+        """Refuse machines that disagree, then start all from the leader's weights."""
+        trainer = self._trainer
+        self._job = shared_settings(self.learner.settings) | self.replica.describe()
+        self._job |= {f"Trainer's {name}": str(getattr(trainer, name)) for name in _SHARED_ARGUMENTS}
+        self._job["the optimizer"] = ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
+        self.rounds.require_same("the job", self._job)
+        self.optimization.start()
+        self.learner.start()
+
+    def fleet_part(self) -> dict[str, Any]:
+        return {
+            "version": checkpoints.FORMAT_VERSION,
+            "id": self.rounds.journal.position.digest.hex(),
+            "span": self.learner.division.span,
+            "step": self.learner.step,
+            "data": [feed.state(live=False) for feed in self._batches.training_feeds],
+        }
+
+    def _run(self, stock: Callable[[], None]) -> None:
+        self.rounds.may_fall_behind = False
+        if self._resumed and "data" in self._resumed:
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+        try:
+            while not self._run_until_superseded(stock):
+                pass
+        except (QuorumError, RendezvousError) as error:
+            self._rescue(error)
+            raise
+        log.info(self.learner.meter.summary())
+
+    def _run_until_superseded(self, stock: Callable[[], None]) -> bool:
+        try:
+            if self.rounds.is_detached:
+                self._catch_up()
+            else:
+                self._announce()
+            stock()
+            self.learner.agreement.align()
+        except Superseded:
+            return False
+        return True
+
+    def _announce(self) -> None:
+        members = self.rounds.members
+        who = "this machine alone; others may join" if len(members) == 1 else self.rounds.fleet.names(members)
+        log.info(
+            f"Training on {count(len(members), 'machine')}: {who}. Compression: {self.learner.compression}."
+        )
+
+    def _catch_up(self) -> None:
+        """Take the fleet's state, and enter its epoch. `_step` does the rest."""
+        trainer, division = self._trainer, self.learner.division
+        self._joining = Follower.start(self.rounds.fleet, self._job | self._data_job())
+        state = objects.load(self._joining[1])
+        snapshot.abandon_step(trainer)
+        self._batches.reset()
+        if division.span != state["span"]:
+            # Schedules were sized for another number of steps.
+            division.span = state["span"]
+            trainer.strategy.setup_optimizers(trainer)
+            snapshot.abandon_step(trainer)
+        snapshot.restore(trainer, self.replica, state)
+        snapshot.rewind_to_epoch_start(trainer)
+        self.optimization.start()
+        self._resumed = None
+
+    def _data_job(self) -> Job:
+        self._trainer.fit_loop.setup_data()
+        return {
+            f"the {key} of train data {index}": value
+            for index, feed in enumerate(self._batches.training_feeds)
+            for key, value in feed.describe().items()
+        }
+
+    def _step(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        if self._joining is not None:
+            self._step_in(fetcher)
+        elif self._resumed is not None:
+            self.learner.step = self._resumed.get("step", 0)
+            self._seek(fetcher, self._resumed.get("data", []))
+            self._resumed = None
+        elif self._is_between_updates():
+            self.rounds.donor.serve(self.rounds.journal, lambda: self._job | self._data_job(), self._snapshot)
+        stock(fetcher)
+        if self._trainer._logger_connector.should_update_logs:
+            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
+            for logger in self._trainer.loggers:
+                logger.log_metrics(self.learner.meter.scalars(), step=step)
+
+    def _is_between_updates(self) -> bool:
+        trainer = self._trainer
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        can_hand_over = all(feed.can_hand_over for feed in self._batches.training_feeds)
+        return can_hand_over and done % trainer.accumulate_grad_batches == 0 and self.rounds.follower is None
+
+    def _snapshot(self) -> Buffer:
+        with self.rounds.alone():
+            state = snapshot.take(self._trainer, self.replica)
+        state["span"], state["learner"] = self.learner.division.span, self.learner.state()
+        state["data"] = [feed.state(live=True) for feed in self._batches.training_feeds]
+        return objects.dump(state)
+
+    def _step_in(self, fetcher: Any) -> None:
+        assert self._joining is not None
+        (follower, data), self._joining = self._joining, None
+        state = objects.load(data)
+        snapshot.restore(self._trainer, self.replica, state)  # again: the epoch's opening hooks have run
+        self.learner.load_state(state["learner"])
+        self.rounds.follow(follower)
+        self._seek(fetcher, state["data"])
+
+    def _seek(self, fetcher: Any, states: list[dict[str, Any]]) -> None:
+        done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        for feed, state in zip(self._batches.training_feeds, states, strict=False):
+            feed.load_state(state, done)
+        if states:
+            iter(fetcher)
+            fetcher.fetched += done
+            fetcher.done = fetcher.length is not None and fetcher.fetched >= fetcher.length
+
+    def _dump_checkpoint(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if not self.rounds.is_detached:
+            self.learner.agreement.align()
+        return stock(*arguments, **keywords)
+
+    def _should_validate(self, stock: Callable[[Any], bool], fetcher: Any) -> bool:
+        if getattr(self._trainer, "_val_check_time_interval", None) is None:
+            return stock(fetcher)
+        return bool(
+            self._trainer.strategy.reduce_boolean_decision(stock(fetcher), all=False)
+        )  # clocks differ
+
+    def _rescue(self, error: Exception) -> None:
+        self.rounds.fleet.close(describe(error))
+        if self.learner.step:
+            path = Path(
+                getattr(self._trainer.checkpoint_callback, "dirpath", None) or self._trainer.default_root_dir
+            )
+            self._trainer.save_checkpoint(path / RESCUE_FILE)
+            error.add_note(f"What this machine had trained is saved in {path / RESCUE_FILE}.")

@@ -1,0 +1,131 @@
+"""Around each call of a Trainer: find the fleet, hook the trainer, and leave the fleet if the call fails."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from lightning_fleet.errors import PeerError, UnsupportedError
+from lightning_fleet.lightning.batches import Batches
+from lightning_fleet.lightning.checkpoints import Checkpoints
+from lightning_fleet.lightning.fit import Fit
+from lightning_fleet.lightning.metrics import elastic_torchmetrics
+from lightning_fleet.lightning.seams import Seam, wrap
+from lightning_fleet.membership import describe
+from lightning_fleet.pytorch.elastic import default_group, has_default_group
+from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.training.agreement import Agreement
+from lightning_fleet.training.division import Division
+from lightning_fleet.training.rounds import Rounds, Superseded, connect
+
+if TYPE_CHECKING:
+    from lightning_fleet.lightning.strategy import FleetBehaviour
+
+
+class Call:
+    """The fleet's side of one `fit`, `validate`, `test` or `predict`."""
+
+    def __init__(self, trainer: Any, rounds: Rounds, undo: ExitStack) -> None:
+        self.rounds = rounds
+        self.is_set_up = False
+        self.fit: Fit | None = None
+        self.checkpoints = Checkpoints(trainer.strategy, rounds)
+        members = (
+            (rounds.me,)
+            if rounds.is_detached
+            else rounds.agree(f"the start of {trainer.state.fn.value}").members
+        )
+        self.batches = Batches(trainer, Division(rounds, trainer.strategy.settings, members), undo)
+        self._trainer = trainer
+        self._undo = undo
+        self._exceptions = importlib.import_module(f"{trainer.strategy.package}.utilities.exceptions")
+        wrap(undo, trainer, Seam.RESUME, self._resume)
+        wrap(undo, trainer, Seam.SIGTERM, self._on_sigterm)
+        rounds.on_change = self._announce_rank
+        self._announce_rank()
+
+    def on_connected(self) -> None:
+        """The strategy has its module."""
+        trainer = self._trainer
+        if trainer.state.fn == "fit":
+            self.fit = Fit(trainer, self.batches, self._undo)
+        for logger in trainer.loggers:
+            _ = logger.version  # before any machine creates its folder, in case they share a disk
+        self.rounds.exchange("the loggers")
+
+    def before_setup(self) -> None:
+        """Not sooner: around `prepare_data`, Lightning opens a Gloo group if there is a default one."""
+        self.is_set_up = True
+        if not has_default_group():
+            self._undo.enter_context(default_group(self.rounds))
+            self._undo.enter_context(elastic_torchmetrics(self.rounds))
+
+    def align_for_evaluation(self) -> None:
+        """Evaluate the leader's model, as DDP does."""
+        replica = TorchReplica(self._trainer.lightning_module, list)
+        self._undo.callback(replica.close)
+        self.rounds.require_same("the model", replica.describe())
+        Agreement(self.rounds, replica).align(to_leader=True)
+
+    def _announce_rank(self) -> None:
+        rank_zero_only.rank = self.rounds.rank  # type: ignore[attr-defined]
+
+    def _resume(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        self.checkpoints.resume(stock, *arguments, **keywords)
+        if self.fit is not None:
+            self.fit.resume(self._trainer._checkpoint_connector._loaded_checkpoint)
+
+    def _on_sigterm(self, stock: object, signal_number: int, frame: object) -> None:
+        """Lightning's handler would broadcast from inside the signal. This machine alone stops."""
+        self._trainer._signal_connector.received_sigterm = True
+        if self.rounds.is_between_views or self.rounds.fleet.is_standing_by:  # its step may never end
+            raise self._exceptions.SIGTERMException
+
+
+class Launcher:
+    """Lightning runs each call through its strategy's launcher. This one starts no process."""
+
+    is_interactive_compatible = True
+
+    def __init__(self, strategy: FleetBehaviour) -> None:
+        self._strategy = strategy
+
+    def launch(self, function: Callable[..., Any], *arguments: Any, trainer: Any, **keywords: Any) -> Any:
+        _refuse_what_cannot_work(trainer)
+        rounds = connect(self._strategy.settings_for_fleet())
+        try:
+            with ExitStack() as undo:
+                self._strategy.call = Call(trainer, rounds, undo)
+                return function(*arguments, **keywords)
+        except Superseded:
+            rounds.fleet.close("it fell behind")
+            raise PeerError(
+                "The other machines lost touch with this one and went on without it, and only `fit` can "
+                "catch up. Take the results from one of them, and check this machine's network and sleep."
+            ) from None
+        except BaseException as error:
+            if type(error).__name__ != "_TunerExitException":
+                # Before Lightning's exception hooks, so that a checkpoint saved there waits for nobody.
+                rounds.fleet.close(describe(error))
+            raise
+
+    def kill(self, signal_number: int) -> None:
+        """There are no processes of ours to pass a signal on to."""
+
+
+def _refuse_what_cannot_work(trainer: Any) -> None:
+    if dist.is_initialized() and not has_default_group():
+        raise UnsupportedError(
+            'Trainer(strategy="macfleet") makes its own process group, and this script already has one. '
+            "Remove the call of init_process_group, or call destroy_process_group first."
+        )
+    if trainer._accelerator_connector._layer_sync is not None:
+        raise UnsupportedError(
+            "Trainer(sync_batchnorm=True) would cross the network twice for each layer of each step. Remove "
+            "it: the fleet averages BatchNorm's running statistics after every step."
+        )

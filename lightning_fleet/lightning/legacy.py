@@ -1,0 +1,13 @@
+"""The strategy for scripts that import `pytorch_lightning`, whose classes are not `lightning`'s."""
+
+from pytorch_lightning.strategies import Strategy
+
+from lightning_fleet.lightning.strategy import FleetBehaviour
+
+__all__ = ["FleetStrategy"]
+
+
+class FleetStrategy(FleetBehaviour, Strategy):  # type: ignore[misc]
+    """`lightning_fleet.FleetStrategy` for a `pytorch_lightning.Trainer`."""
+
+    package = "pytorch_lightning"

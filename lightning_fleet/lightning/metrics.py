@@ -1,0 +1,108 @@
+"""Metrics that equal one machine's: merged across the fleet in one round, and blind to ghost batches."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_fleet.lightning.seams import find
+from lightning_fleet.pytorch import objects
+from lightning_fleet.training.rounds import Rounds
+
+
+def merge_logged(trainer: Any, rounds: Rounds) -> None:
+    """Give the epoch's `self.log` values their fleet-wide result, with `sync_dist` or without.
+
+    They are matched by name, so a machine that joined late need not have logged them all. Otherwise a
+    scheduler that watches an unsynchronised loss would set different rates on different machines.
+    """
+    items = {key: item for key, item in trainer._results.valid_items() if _is_mergeable(item, trainer)}
+    mine = {
+        key: (item.value.detach().cpu(), int(getattr(item, "cumulated_batch_size", 0)))
+        for key, item in items.items()
+    }
+    everyone = objects.gather(rounds, "the epoch's metrics", mine)
+    for key, item in items.items():
+        totals, counts = zip(
+            *([theirs[key] for theirs in everyone if key in theirs] or [mine[key]]), strict=True
+        )
+        values = torch.stack(totals)
+        merged = values.sum() / sum(counts) if item.meta.is_mean_reduction else item.meta.reduce_fx(values)
+        item._computed = merged.to(item.value.device)
+
+
+def _is_mergeable(item: Any, trainer: Any) -> bool:
+    meta = item.meta
+    if not (item.is_tensor and meta.on_epoch) or meta.sync.rank_zero_only or meta.enable_graph:
+        return False
+    if meta.sync.should:
+        return meta.sync.fn == trainer.strategy.reduce and meta.sync.group is None
+    # A sum that is logged once for the epoch may be the fleet's already.
+    return not (meta.is_sum_reduction and "step" not in meta.fx and "batch" not in meta.fx)
+
+
+@contextlib.contextmanager
+def elastic_torchmetrics(rounds: Rounds) -> Iterator[None]:
+    """torchmetrics gathers each state in three collectives, and fails if a machine goes between them."""
+    stock = find(Metric, "_sync_dist")
+
+    def sync(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
+        if dist_sync_fn is gather_all_tensors and (process_group or metric.process_group) is None:
+            _merge_states(metric, rounds)
+        else:
+            stock(metric, dist_sync_fn, process_group)
+
+    Metric._sync_dist = sync  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Metric._sync_dist = stock  # type: ignore[method-assign]
+
+
+def _merge_states(metric: Metric, rounds: Rounds) -> None:
+    reductions: dict[str, Any] = metric._reductions
+    mine = {name: getattr(metric, name) for name in reductions}
+    everyone = objects.gather(rounds, f"the state of {type(metric).__name__}", mine)
+    for name, reduction in reductions.items():
+        states = [theirs[name] for theirs in everyone]
+        merged: Any
+        if all(isinstance(state, Tensor) for state in states):
+            merged = torch.stack(states).to(metric.device)
+        else:
+            items = (item for state in states for item in (state if isinstance(state, list) else [state]))
+            merged = [item.to(metric.device) if isinstance(item, Tensor) else item for item in items]
+        setattr(metric, name, reduction(merged) if reduction and len(merged) else merged)
+
+
+def forget_after(trainer: Any) -> Callable[[], None]:
+    """A function that takes back whatever is logged or measured from now on."""
+
+    def metrics() -> list[Metric]:
+        logged = [item for item in trainer._results.values() if item.is_tensor]
+        return [
+            *logged,
+            *(module for module in trainer.lightning_module.modules() if isinstance(module, Metric)),
+        ]
+
+    def copied(states: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: state.clone() if isinstance(state, Tensor) else copy.copy(state)
+            for name, state in states.items()
+        }
+
+    before = {id(metric): copied(metric.metric_state) for metric in metrics()}
+
+    def forget() -> None:
+        for metric in metrics():
+            for name, state in (before.get(id(metric)) or copied(metric._defaults)).items():
+                now = getattr(metric, name)
+                setattr(metric, name, state.to(now.device) if isinstance(state, Tensor) else state)
+
+    return forget

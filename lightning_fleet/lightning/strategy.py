@@ -1,0 +1,219 @@
+"""The strategy, apart from its base class, which differs between Lightning's two packages.
+
+It is not a ParallelStrategy, because Lightning refuses those wherever MPS is available.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_fleet.collectives import OPS
+from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.lightning import checkpoints
+from lightning_fleet.lightning.fit import Fit
+from lightning_fleet.lightning.launcher import Call, Launcher
+from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.pytorch.reduce_ops import op_name
+from lightning_fleet.registration import NAME
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import log
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import Strategy as _Base
+else:
+    _Base = object
+
+T = TypeVar("T")
+
+
+class FleetBehaviour(_Base):
+    """Opens no socket until a Trainer runs: spawned loader workers build it again, and must not join."""
+
+    package: ClassVar[str]
+    strategy_name = NAME
+    is_distributed = True
+    local_rank = 0
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = Settings.resolve(**settings)
+        self.call: Call | None = None
+        self.parallel_devices: list[torch.device] = []
+        self._num_nodes = 1
+        self._progress_bar: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "call": None}
+
+    def settings_for_fleet(self) -> Settings:
+        """Trainer's `num_nodes` is an argument too, so it goes before the environment."""
+        return (
+            dataclasses.replace(self.settings, nodes=self._num_nodes)
+            if self._num_nodes > 1
+            else self.settings
+        )
+
+    # Where this machine stands
+
+    @property
+    def global_rank(self) -> int:
+        return self.call.rounds.rank if self.call else 0
+
+    @property
+    def node_rank(self) -> int:
+        # With no shared disk, every machine must run prepare_data, which comes before set-up.
+        return self.global_rank if self.call and self.call.is_set_up else 0
+
+    @property
+    def world_size(self) -> int:
+        return self.call.rounds.size if self.call else self.settings_for_fleet().nodes or 1
+
+    @property
+    def num_nodes(self) -> int:
+        return self.world_size
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = Settings.resolve({}, nodes=count).nodes or 1
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    # A Trainer call, from start to end
+
+    def _configure_launcher(self) -> None:
+        self._launcher = Launcher(self)  # type: ignore[assignment]
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if len(self.parallel_devices) > 1:
+            log.warning(
+                f"A fleet uses one device for each process, here {self.root_device}. To use this machine's "
+                "others, start the script once for each, with Trainer(devices=[index])."
+            )
+        self._call.on_connected()
+        bar = self._trainer.progress_bar_callback
+        self._progress_bar = bar if getattr(bar, "is_enabled", False) else None
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        if self._progress_bar is not None:
+            self._progress_bar.enable()  # each machine has its own screen
+        if self._call.fit is not None:
+            self._call.fit.set_up()
+        else:
+            self._call.align_for_evaluation()
+
+    def process_dataloader(self, dataloader: object) -> object:
+        return dataloader if self.call is None else self.call.batches.process(dataloader)
+
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._fit.optimization.after_training_step(super().training_step(*arguments, **keywords))
+
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *arguments: Any, **keywords: Any
+    ) -> Tensor:
+        # As in the base class, but `on_after_backward` sees the fleet's gradients, as it does under DDP.
+        plugin, module = self.precision_plugin, self._trainer.lightning_module
+        loss = plugin.pre_backward(closure_loss, module)
+
+        def run(weighted: Tensor) -> None:
+            plugin.backward(weighted, module, optimizer, *arguments, **keywords)
+
+        if self._call.fit is None:
+            run(loss)
+        else:
+            self._call.fit.optimization.backward(loss, run)
+        return plugin.post_backward(loss, module)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **keywords: Any
+    ) -> Any:
+        if self._call.fit is not None and self._trainer.training:
+            closure = self._call.fit.optimization.before_step(optimizer, closure)
+        return super().optimizer_step(optimizer, closure, model, **keywords)
+
+    def on_predict_end(self) -> None:
+        self.barrier("the end of predict")  # so that the loss of a machine, and its predictions, is told
+
+    # Collectives
+
+    def barrier(self, name: str | None = None) -> None:
+        if self.call is not None:
+            if name == "pre_setup":
+                self.call.before_setup()
+            self.call.rounds.exchange(f"a barrier ({name})" if name else "a barrier")
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        # Lightning broadcasts rank 0's log and checkpoint folders, which other machines do not have.
+        if self.call is None or (isinstance(obj, str | PurePath) and caller.startswith(self.package)):
+            return obj
+        return objects.broadcast(self.call.rounds, "a broadcast", lambda: obj, src)
+
+    def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Tensor | Any:
+        if self.call is None or not isinstance(tensor, Tensor):
+            return tensor
+        op = reduce_op.lower() if isinstance(reduce_op, str) else op_name(reduce_op) if reduce_op else "sum"
+        if op not in ("mean", *OPS):
+            raise UnsupportedError(f"Cannot reduce with {reduce_op!r}. Use mean, {', '.join(OPS)}.")
+        batches = self.call.batches
+        # Within a step, values are means over unequal shares.
+        weight = batches.portion.count if batches.is_in_step and batches.portion.total else None
+        return elastic.all_reduce(self.call.rounds, tensor, "avg" if op == "mean" else op, weight)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:  # noqa: A002
+        if self.call is None:
+            return decision
+        votes = [bool(note[0]) for note in self.call.rounds.exchange("a decision", bytes([bool(decision)]))]
+        return False not in votes if all else True in votes
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return elastic.stack_all(self._call.rounds, tensor if sync_grads else tensor.detach())
+
+    # Checkpoints
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.call is None:
+            return super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self.call.fit is not None:
+            checkpoint[checkpoints.KEY] = self.call.fit.fleet_part()
+        return self.call.checkpoints.save(checkpoint, str(filepath), storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._call.checkpoints.remove(str(filepath))
+
+    @property
+    def _trainer(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    @property
+    def _call(self) -> Call:
+        if self.call is None:
+            raise UnsupportedError(
+                "The fleet forms when the Trainer runs. Call fit, validate, test or predict first."
+            )
+        return self.call
+
+    @property
+    def _fit(self) -> Fit:
+        assert self._call.fit is not None
+        return self._call.fit

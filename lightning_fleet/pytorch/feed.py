@@ -1,0 +1,59 @@
+"""What the fleet puts in the place of a user's data loader."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_fleet.net import PeerId
+from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training.job import Job
+
+
+class Feed(ABC):
+    """Yields one batch for each of the fleet's steps. Other attributes are those of the user's loader."""
+
+    def __init__(self, original: Any, loader: Any, division: Division) -> None:
+        self.original = original
+        self.loader = loader
+        self.division = division
+        self.portions: deque[Portion] = deque()  # of batches yielded and not yet begun
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("original", "loader", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.loader if name in _OF_THE_WORKERS else self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.loader if name in _OF_THE_WORKERS else self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Spawned workers get the whole trainer when a DataModule's method is the collate function.
+        return list, ()
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def describe(self) -> Job:
+        """What must be the same on every machine."""
+        return {}
+
+    def commit(self, contributors: tuple[PeerId, ...]) -> None:
+        """The batches begun so far have been trained on, by these machines."""
+
+    @property
+    def can_hand_over(self) -> bool:
+        return True
+
+    @abstractmethod
+    def state(self, *, live: bool) -> dict[str, Any]:
+        """The position for a checkpoint or, if `live`, for a machine that is to keep step with this one."""
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Any], steps_done: int) -> None:
+        """Make the next iteration go on from `state`, or start afresh if no step of the epoch is done."""
+
+
+_OF_THE_WORKERS = ("_iterator", "worker_init_fn")

@@ -1,0 +1,172 @@
+"""A torch module and its optimizers as a Replica."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch.staging import copy_into, from_host, shares_memory, to_host
+from lightning_fleet.training.job import Job
+from lightning_fleet.training.replica import Array, Parameter, Variable
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class TensorVariable:
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name = name
+        self.tensor = tensor
+        self.size = tensor.numel() * (2 if tensor.is_complex() else 1)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        return to_host(_real(self.tensor.detach()).reshape(-1)[start:stop])
+
+    def write(self, values: Array) -> None:
+        copy_into(_real(self.tensor.detach()), values)
+
+    def version(self) -> object:
+        return self.tensor.data_ptr(), None if self.tensor.is_inference() else self.tensor._version
+
+
+class TensorParameter(TensorVariable):
+    def __init__(self, name: str, tensor: Tensor, on_gradient: Callable[[Parameter], None]) -> None:
+        super().__init__(name, tensor)
+        self.is_double = tensor.dtype in (torch.float64, torch.complex128)
+        self._on_gradient = on_gradient
+        self._hook: torch.utils.hooks.RemovableHandle | None = None
+        self._accumulated = False
+        self._accepted: Callable[[], Tensor | None] = lambda: None
+
+    @property
+    def is_trainable(self) -> bool:
+        return self.tensor.requires_grad and self.size > 0
+
+    def watch(self) -> None:
+        if self._hook is None and self.tensor.requires_grad:
+            self._hook = self.tensor.register_post_accumulate_grad_hook(self._note_gradient)
+
+    def unwatch(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def gradient(self) -> Array | None:
+        gradient = self.tensor.grad
+        if gradient is None:
+            return None
+        return to_host(_real(gradient.to_dense() if gradient.is_sparse else gradient)).reshape(-1)
+
+    def set_gradient(self, values: Array | None) -> None:
+        own = self.tensor.grad
+        if values is None:
+            self.tensor.grad = None
+        elif own is not None and own.is_sparse:
+            dense = from_host(values).reshape(own.shape).to(own.dtype)
+            self.tensor.grad = dense.to_sparse(own.sparse_dim()).to(own.device)
+        elif own is None or not (shares_memory(own) and own.data_ptr() == values.ctypes.data):
+            self.tensor.grad = own = torch.empty_like(self.tensor) if own is None else own
+            copy_into(_real(own.detach()), values)
+
+    def has_new_gradient(self) -> bool:
+        return self.tensor.grad is not None and (
+            self._accumulated or self.tensor.grad is not self._accepted()
+        )
+
+    def accept_gradient(self) -> None:
+        self._accumulated = False
+        if self.tensor.grad is not None:
+            self._accepted = weakref.ref(self.tensor.grad)
+
+    def _note_gradient(self, _: Tensor) -> None:
+        self._accumulated = True
+        self._on_gradient(self)
+
+
+class _LearningRate:
+    size = 1
+
+    def __init__(self, name: str, group: dict[str, Any]) -> None:
+        self.name = name
+        self._group = group
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        return np.array([self._group["lr"]], np.float64)[start:stop]
+
+    def write(self, values: Array) -> None:
+        self._group["lr"] = float(values[0])
+
+    def version(self) -> object:
+        return self._group["lr"]
+
+
+class TorchReplica:
+    """Lists are read afresh each time, because modules are frozen, thawed and replaced in mid-run."""
+
+    def __init__(self, module: nn.Module, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        self.on_gradient: Callable[[Parameter], None] = lambda parameter: None
+        self._module = module
+        self._optimizers = optimizers
+        self._known: dict[int, TensorParameter] = {}
+
+    def parameters(self) -> list[TensorParameter]:
+        """Each tensor once, however often it is tied, with any that only an optimizer knows."""
+        found: dict[int, TensorParameter] = {}
+        for name, tensor in self._named_tensors():
+            if id(tensor) not in found:
+                parameter = self._known.get(id(tensor)) or self._adopt(name, tensor)
+                parameter.watch()
+                found[id(tensor)] = parameter
+        return list(found.values())
+
+    def buffers(self) -> list[Variable]:
+        buffers = self._module.named_buffers()
+        return [TensorVariable(name, tensor) for name, tensor in buffers if tensor.layout == torch.strided]
+
+    def optimizer_state(self) -> list[Variable]:
+        names = {id(parameter.tensor): parameter.name for parameter in self.parameters()}
+        variables: list[Variable] = []
+        for index, optimizer in enumerate(self._optimizers()):
+            for number, group in enumerate(optimizer.param_groups):
+                if isinstance(group.get("lr"), float):
+                    variables.append(_LearningRate(f"learning rate {number} of optimizer {index}", group))
+                variables += [
+                    TensorVariable(f"optimizer {index}'s {key} for {names[id(tensor)]}", value)
+                    for tensor in group["params"]
+                    for key, value in sorted(optimizer.state.get(tensor, {}).items())
+                    if isinstance(value, Tensor) and value.layout == torch.strided
+                ]
+        return variables
+
+    def describe(self) -> Job:
+        return {
+            f"the parameter {parameter.name}": f"{parameter.tensor.dtype} {list(parameter.tensor.shape)}"
+            for parameter in self.parameters()
+        }
+
+    def close(self) -> None:
+        for parameter in self._known.values():
+            parameter.unwatch()
+        self._known = {}
+
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._module.named_parameters()
+        for index, optimizer in enumerate(self._optimizers()):
+            tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+            yield from ((f"{number} of optimizer {index}", tensor) for number, tensor in enumerate(tensors))
+
+    def _adopt(self, name: str, tensor: Tensor) -> TensorParameter:
+        if nn.parameter.is_lazy(tensor):
+            raise UnsupportedError(
+                f"The parameter {name} has no shape yet, so the machines cannot start from the same weights. "
+                "Run one batch through the lazy module before training."
+            )
+        self._known[id(tensor)] = TensorParameter(name, tensor, lambda parameter: self.on_gradient(parameter))
+        return self._known[id(tensor)]

@@ -1,0 +1,51 @@
+"""Choosing how a user's loader is shared out."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+
+from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.feed import Feed
+from lightning_fleet.pytorch.loader import SharedLoader
+from lightning_fleet.pytorch.stream import SizedStream, Stream
+from lightning_fleet.training.division import Division
+
+
+def shard(loader: Any, division: Division, *, training: bool, sharded_by_user: bool = False) -> Feed:
+    loader = loader.original if isinstance(loader, Feed) else loader
+    if sharded_by_user or has_distributed_sampler(loader):
+        kind = SizedStream if has_length(loader) else Stream
+        return kind(loader, division, may_be_common=False)
+    if is_indexed(loader):
+        return SharedLoader(loader, division, training=training)
+    sampler = getattr(loader, "sampler", None)
+    if isinstance(sampler, RandomSampler) and sampler.generator is None:
+        # Ready-made batches are taken in turn, so all machines must shuffle them alike.
+        seed = objects.broadcast(division.rounds, "a seed", lambda: int(torch.randint(2**62, ())))
+        sampler.generator = torch.Generator().manual_seed(seed)
+    return (SizedStream if has_length(loader) else Stream)(loader, division, may_be_common=True)
+
+
+def is_indexed(loader: object) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and has_length(loader.batch_sampler)
+    )
+
+
+def has_distributed_sampler(loader: object) -> bool:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def has_length(items: object) -> bool:
+    try:
+        return isinstance(items, Sized) and len(items) >= 0
+    except (TypeError, NotImplementedError):
+        return False
