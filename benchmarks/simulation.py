@@ -60,8 +60,9 @@ def main() -> int:
         print(f"| {label} | {number:,} |")
     if seconds := [report.recovery_seconds for report in reports if report.recovery_seconds is not None]:
         print(
-            f"\nSimulated seconds from the last fault to a commit by all: median {statistics.median(seconds):.1f}, "
-            f"longest {max(seconds):.1f}, bound {RECOVERY_SECONDS:g}."
+            "\nSimulated seconds from the last fault to a commit by all: "
+            f"median {statistics.median(seconds):.1f}, longest {max(seconds):.1f}, "
+            f"bound {RECOVERY_SECONDS:g}."
         )
     print(f"Took {time.perf_counter() - began:.0f} s.")
     broken = [report for report in reports if report.violation]

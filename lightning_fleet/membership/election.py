@@ -11,7 +11,16 @@ from collections import Counter
 from itertools import combinations
 
 from lightning_fleet.membership.gossip import HEARTBEAT_SECONDS, Liveness
-from lightning_fleet.membership.messages import Goodbye, Heartbeat, Message, Phase, Probe, Profile, View, Vouch
+from lightning_fleet.membership.messages import (
+    Goodbye,
+    Heartbeat,
+    Message,
+    Phase,
+    Probe,
+    Profile,
+    View,
+    Vouch,
+)
 from lightning_fleet.net import PeerId
 from lightning_fleet.settings import MAX_NODES
 
@@ -29,6 +38,7 @@ class Membership:
         self.profile = profile
         self.phase = Phase.FORMING
         self.view: View | None = None
+        self.first_view: View | None = None
         self.progress = 0
         self.peers: dict[PeerId, Heartbeat] = {}
         self.departed: dict[PeerId, Goodbye] = {}
@@ -37,6 +47,7 @@ class Membership:
         self._arrival = 0 if profile.founder else 1
         self._follows = me
         self._view_number = 0
+        self._departures_in_view = 0
         self._astray_since: dict[PeerId, float] = {}
         self._last_newcomer = now
         self._next_heartbeat = now
@@ -106,9 +117,9 @@ class Membership:
 
     def _form(self, now: float) -> None:
         running = self.in_phase(Phase.READY)
-        for view in (self.peers[peer].view for peer in running):
+        for view in (self.peers[peer].first_view for peer in running):
             if view is not None and self.me in view.members:
-                return self._install(view)
+                return self._start(view)
         if running and not self.profile.fixed:
             return self.stand_by()
 
@@ -117,8 +128,12 @@ class Membership:
         members = self._connected([peer for peer in waiting if self.peers[peer].follows == self.me])
         quiet = not running and now - self._last_newcomer >= QUIET_SECONDS
         if self._follows == self.me and (len(members) >= self.wanted if self.wanted else quiet):
-            self._install(View(1, members))
+            self._start(View(1, members))
         return None
+
+    def _start(self, view: View) -> None:
+        self.first_view = view
+        self._install(view)
 
     def _keep_view(self, now: float) -> None:
         candidates = [peer for peer in self.in_phase(Phase.READY) if not self._is_astray(peer, now)]
@@ -144,23 +159,30 @@ class Membership:
             beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number
             for beat in heartbeats
         )
-        if members != current or outbid:
+        # A goodbye from outside the view can give it a quorum, which only a new view would find out.
+        if members != current or outbid or len(self.departed) > self._departures_in_view:
             highest = max([self._view_number, *(beat.view_number for beat in self.peers.values())])
             self._install(View(highest + 1, members))
 
     def _is_astray(self, peer: PeerId, now: float) -> bool:
-        """Whether the peer keeps following a leader that we cannot reach."""
+        """Whether the peer keeps not hearing us, or following a leader that we cannot talk with."""
         leader = self.peers[peer].follows
-        if leader == self.me or leader in self.reachable:
+        if self._talks_with(peer) and (leader == self.me or self._talks_with(leader)):
             self._astray_since.pop(peer, None)
             return False
         return now - self._astray_since.setdefault(peer, now) > _ASTRAY_AFTER
 
+    def _talks_with(self, peer: PeerId) -> bool:
+        return peer in self.reachable and self.me in self.peers[peer].hears
+
     def _connected(self, peers: list[PeerId]) -> tuple[PeerId, ...]:
         """Us and as many of `peers` as all hear each other. The worst connected go first."""
-        hears = {peer: self.peers[peer].hears for peer in peers if self.me in self.peers[peer].hears}
+        hears = {peer: self.peers[peer].hears for peer in peers if self._talks_with(peer)}
         while broken := Counter(
-            peer for a, b in combinations(hears, 2) if a not in hears[b] or b not in hears[a] for peer in (a, b)
+            peer
+            for a, b in combinations(hears, 2)
+            if a not in hears[b] or b not in hears[a]
+            for peer in (a, b)
         ):
             del hears[max(broken, key=lambda peer: (broken[peer], self._seniority(peer)))]
         return (self.me, *sorted(hears, key=self._seniority))[:MAX_NODES]
@@ -172,6 +194,7 @@ class Membership:
 
     def _install(self, view: View) -> None:
         self.phase, self.view, self._view_number, self._follows = Phase.READY, view, view.number, view.leader
+        self._departures_in_view = len(self.departed)
 
     def _announce(self, now: float) -> Outgoing:
         """Heartbeats when they are due, and at once when there is news."""
@@ -193,4 +216,5 @@ class Membership:
             view=self.view,
             view_number=self._view_number,
             progress=self.progress,
+            first_view=None if self.progress else self.first_view,
         )

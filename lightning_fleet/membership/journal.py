@@ -80,7 +80,8 @@ def decide(standings: Mapping[PeerId, Standing]) -> Verdict | NoQuorum:
         return tuple(peer for peer in standing.electorate if peer not in standings and peer not in departed)
 
     def has_quorum(standing: Standing) -> bool:
-        return sum(peer in standings for peer in standing.electorate) >= len(missing(standing))
+        present = sum(peer in standings for peer in standing.electorate)
+        return bool(standing.electorate) and present >= len(missing(standing))
 
     def merit(peer: PeerId) -> tuple[int, int]:
         return standings[peer].position.samples, standings[peer].position.rounds

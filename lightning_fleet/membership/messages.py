@@ -51,6 +51,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     view: View | None
     view_number: int  # the highest that it has taken part in
     progress: int
+    first_view: View | None  # until it commits a round, for members that have not heard that they count
 
 
 class Probe(Struct, frozen=True, tag=True):

@@ -15,7 +15,7 @@ from lightning_fleet.testing.simulator.referee import Referee, Violation, holds_
 from lightning_fleet.testing.simulator.schedule import Fault, Kind, Schedule
 from lightning_fleet.testing.simulator.trainer import Trainer
 
-RECOVERY_SECONDS = 15.0  # from the end of the last fault until every live machine commits in one view
+RECOVERY_SECONDS = 12.0  # from the end of the last fault until every live machine commits in one view
 _START_SECONDS = 0.4
 _STEADY_SECONDS = 1.0
 
@@ -146,7 +146,7 @@ class Simulation:
         if live and all(trainer.membership.phase is Phase.FORMING for trainer in live):
             return len(live) >= (self.schedule.nodes or 1)
         present = {trainer.me for trainer in live}
-        left = {peer for trainer in live for peer in trainer.membership.departed}
+        left = [peer for peer in self.peers if all(peer in trainer.membership.departed for trainer in live)]
         ready = [trainer for trainer in live if trainer.membership.phase is Phase.READY]
         return any(holds_half(present, trainer.journal.electorate, left) for trainer in ready)
 

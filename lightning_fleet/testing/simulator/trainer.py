@@ -51,8 +51,8 @@ class Trainer:
     def run(self) -> Waiting[None]:
         while self.membership.phase is Phase.FORMING:
             yield
-        if self.membership.view is not None:
-            self.journal = Journal(self.membership.view.members)
+        if self.membership.first_view is not None:
+            self.journal = Journal(self.membership.first_view.members)
         while True:
             if self.membership.phase is Phase.STANDBY:
                 yield from self._fetch_state()
@@ -65,6 +65,7 @@ class Trainer:
         gradient, before = self.model.gradient(self.me), self.journal.position
         yield from self._work(_REPLAY_SECONDS if self._stream else _STEP_SECONDS)
         entry = (yield from self._replayed()) or (yield from self._committed(gradient))
+        self.membership.progress = self.journal.position.rounds
         self._offer(entry)
         self.model.apply(entry)
         self._referee.committed(self.me, before, entry, self.journal.position, self.model)
