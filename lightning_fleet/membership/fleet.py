@@ -66,14 +66,13 @@ class Fleet:
             return
         atexit.unregister(self._close_at_exit)
         try:
-            if reason is None:
-                self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
+            self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
         finally:
             with self._changed:
                 self.closed = True
                 self._send((peer, Goodbye(reason and printable(reason))) for peer in self.mesh.peers())
                 self._publish(time.monotonic())
-            self.mesh.close(linger=_LINGER_SECONDS if reason is None else 0.5)
+            self.mesh.close(linger=self.settings.timeout if reason is None else 0.5)
 
     @property
     def view(self) -> View | None:

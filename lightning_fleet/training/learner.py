@@ -51,6 +51,7 @@ class Learner:
         self.agreement = Agreement(self.rounds, replica)
         self.meter = Meter(self.rounds)
         self.step = 0
+        self.contributors: tuple[str, ...] = ()  # to the last step
         self.compression = "none" if settings.compression == "auto" else settings.compression
         self._averagers: dict[tuple[str, ...], Averager] = {}
         self._pass: GradientPass | None = None
@@ -97,6 +98,7 @@ class Learner:
             self.rounds.journal.release(self.rounds.journal.position)  # nobody could replay it
         for parameter in gradients.parameters:
             parameter.accept_gradient()
+        self.contributors = entry.members
         self.division.commit(entry.members)
         self.meter.count_step(entry, sum(parameter.size for parameter in gradients.parameters))
         mean_loss = sum(note.loss * note.weight for note in notes if note.weight) / weight if weight else None

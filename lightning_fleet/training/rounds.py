@@ -242,6 +242,8 @@ class Rounds:
         return f"Fewer than half of the fleet's machines are in reach: {fates}."
 
     def _out_of_step(self, peer: PeerId, theirs: str, ours: str) -> MismatchError:
+        # Leave only when the others have seen it too, or they would take it for a departure and go on.
+        self.fleet.report_progress(self.journal.position.rounds + 1)
         return MismatchError(
             f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' while "
             f"this one is at '{ours}'. Run the same script everywhere, and call collective operations (such "
