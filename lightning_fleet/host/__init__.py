@@ -1,1 +1,30 @@
-"""This machine."""
+"""This machine: what it is, how it is doing and how it is connected. None means "could not be read"."""
+
+from lightning_fleet.host.facts import Cable, Condition, Hardware, Interface, InterfaceKind, Rdma
+from lightning_fleet.host.judgement import Concern, concerns, health
+from lightning_fleet.host.monitor import Monitor
+from lightning_fleet.host.probes import (
+    read_condition,
+    read_hardware,
+    read_interfaces,
+    read_rdma,
+    read_thunderbolt,
+)
+
+__all__ = [
+    "Cable",
+    "Concern",
+    "Condition",
+    "Hardware",
+    "Interface",
+    "InterfaceKind",
+    "Monitor",
+    "Rdma",
+    "concerns",
+    "health",
+    "read_condition",
+    "read_hardware",
+    "read_interfaces",
+    "read_rdma",
+    "read_thunderbolt",
+]

@@ -1,0 +1,62 @@
+"""The latest readings, kept fresh by a thread so that a training step never waits for a probe."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from lightning_fleet.host import probes
+from lightning_fleet.host.facts import Condition, Hardware
+from lightning_fleet.terminal import log
+
+Reading = TypeVar("Reading")
+
+
+class Monitor:
+    """Reads the hardware once and the condition every `interval` seconds. Until then, all is unknown."""
+
+    def __init__(
+        self,
+        read_condition: Callable[[], Condition] = probes.read_condition,
+        read_hardware: Callable[[], Hardware] = probes.read_hardware,
+        interval: float = 2.0,
+    ) -> None:
+        if not 0 < interval <= threading.TIMEOUT_MAX:
+            raise ValueError(f"interval must be a positive number of seconds, not {interval!r}.")
+        self.hardware = Hardware()
+        self.condition = Condition()
+        self._read_condition = read_condition
+        self._read_hardware = read_hardware
+        self._interval = interval
+        self._was_read = threading.Event()
+        self._broken: set[object] = set()
+
+    def __enter__(self) -> Self:
+        self._stop = threading.Event()
+        threading.Thread(target=self._watch, args=(self._stop,), name="fleet-host", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()  # no join: a probe under way must not delay the caller
+
+    def wait_until_read(self, timeout: float) -> None:
+        """Return after the first readings, or after `timeout` seconds with whatever is known by then."""
+        self._was_read.wait(timeout)
+
+    def _watch(self, stop: threading.Event) -> None:
+        self.hardware = self._read(self._read_hardware, Hardware())
+        while not stop.is_set():
+            self.condition = self._read(self._read_condition, Condition())
+            self._was_read.set()
+            stop.wait(self._interval)
+
+    def _read(self, probe: Callable[[], Reading], unknown: Reading) -> Reading:
+        # If the thread died here, its last reading would pass for the present one for the rest of the run.
+        try:
+            return probe()
+        except Exception:
+            if probe not in self._broken:
+                self._broken.add(probe)
+                log.warning("A probe of this machine failed, so its readings are unknown.", exc_info=True)
+            return unknown
