@@ -126,7 +126,7 @@ class _Profile(msgspec.Struct):
 def parse_cables(profile: str, ports: dict[str, str]) -> list[Cable] | None:
     try:
         buses = msgspec.json.decode(profile, type=_Profile).buses
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
     device_of = {port: device for device, port in ports.items()}
     return [

@@ -80,7 +80,7 @@ class _Adapter(msgspec.Struct, rename="pascal"):
 def parse_adapters(listing: str) -> dict[str, Interface] | None:
     try:
         adapters = msgspec.json.decode(listing.removeprefix("\ufeff"), type=list[_Adapter])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
     connected: dict[int | None, bool] = {1: True, 2: False}
     return {each.name: Interface(each.kind(), connected.get(each.media_connect_state)) for each in adapters}
