@@ -16,6 +16,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.collectives.point_to_point import receive, send
 from lightning_fleet.collectives.reduction import OPS, combine
 from lightning_fleet.collectives.ring import all_reduce, broadcast, reduce
+from lightning_fleet.collectives.topology import order_ring, share_rates
 
 __all__ = [
     "OPS",
@@ -27,9 +28,11 @@ __all__ = [
     "broadcast",
     "combine",
     "gather",
+    "order_ring",
     "receive",
     "reduce",
     "reduce_scatter",
     "scatter",
     "send",
+    "share_rates",
 ]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.net import Bytes
+from lightning_fleet.net.buffers import allocate
 
 Array = NDArray[Any]
 
@@ -29,6 +30,13 @@ def chunks(values: Array) -> list[Array]:
     """Views that cut a flat array into messages; none if it is empty."""
     step = CHUNK_BYTES // values.itemsize
     return [values[start : start + step] for start in range(0, len(values), step)]
+
+
+def snapshot(chunk: Array) -> Array:
+    """A copy to send, because the caller may change its array before the link is done with it."""
+    copy = allocate(chunk.nbytes).view(chunk.dtype)
+    copy[...] = chunk
+    return copy
 
 
 def describe(array: Array) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from lightning_fleet.collectives.arrays import Array, chunks, flat, flat_output
+from lightning_fleet.collectives.arrays import Array, chunks, flat, flat_output, snapshot
 from lightning_fleet.collectives.call import CHUNKS_AHEAD, Call
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.collectives.reduction import check_op, combine
@@ -106,7 +106,7 @@ def _stream(
             if index < len(sources.get(rank, ())):
                 chunk = sources[rank][index]
                 if id(chunk) not in copies:
-                    copies[id(chunk)] = chunk.copy()
+                    copies[id(chunk)] = snapshot(chunk)
                 call.send(rank, copies[id(chunk)])
 
     def arrival(rank: int, index: int) -> tuple[Array, Array]:

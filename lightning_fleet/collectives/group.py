@@ -25,7 +25,8 @@ class Group:
 
     Messages with the same sender and tag arrive in order. Buffers given to `send` must not change
     afterwards, because a link that reconnects sends them again. Where a member may finish without
-    closing the channel, `has_left` says so once everything it sent has arrived.
+    closing the channel, `has_left` says so once everything it sent has arrived. `ring` lists the ranks
+    in the order that chunks go round, and must be the same on every member.
     """
 
     def __init__(
@@ -34,16 +35,18 @@ class Group:
         members: Sequence[PeerId],
         patience: float,
         has_left: Callable[[PeerId], bool] = lambda peer: False,
+        ring: Sequence[int] = (),
     ) -> None:
         self.channel = channel
         self.members = tuple(members)
         self.patience = patience
         self.rank = self.members.index(channel.me)
         self.size = len(self.members)
+        self.ring = tuple(ring or range(self.size))
         self._has_left = has_left
 
     def with_patience(self, patience: float) -> Group:
-        return Group(self.channel, self.members, patience, self._has_left)
+        return Group(self.channel, self.members, patience, self._has_left, self.ring)
 
     @property
     def others(self) -> list[int]:
@@ -53,9 +56,9 @@ class Group:
     def name(self, rank: int) -> str:
         return self.channel.name_of(self.members[rank])
 
-    def send(self, rank: int, tag: str, *parts: Buffer) -> None:
+    def send(self, rank: int, tag: str, *parts: Buffer, urgent: bool = False) -> None:
         try:
-            self.channel.send(self.members[rank], tag, *parts, timeout=self.patience)
+            self.channel.send(self.members[rank], tag, *parts, timeout=self.patience, urgent=urgent)
         except TimeoutError:
             raise self._overdue([rank]) from None
 

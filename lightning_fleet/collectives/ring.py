@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_fleet.collectives.arrays import Array, chunks, describe, flat, flat_output
+from lightning_fleet.collectives.arrays import Array, chunks, describe, flat, flat_output, snapshot
 from lightning_fleet.collectives.call import CHUNKS_AHEAD, Call
 from lightning_fleet.collectives.direct import check_rank, deliver, deliver_combined
 from lightning_fleet.collectives.group import CHUNK_BYTES, Group
@@ -57,12 +57,12 @@ def reduce(
         return out
     check_op(op, array.dtype)
     previous, following = _neighbours(group)
-    count = (group.rank - root - 1) % group.size + 1
+    count = (group.ring.index(group.rank) - group.ring.index(root) - 1) % group.size + 1
     results = [] if out is None else chunks(flat_output(out))
     with Call(group, name) as call:
         for index, chunk in enumerate(chunks(flat(array))):
             if count == 1:
-                partial = chunk.copy()
+                partial = snapshot(chunk)
             else:
                 partial = call.receive(previous, chunk)
                 fold(op, partial, chunk, count, group.size)
@@ -89,7 +89,7 @@ def broadcast(group: Group, array: Array, root: int) -> None:
     previous, following = _neighbours(group)
     with Call(group, name) as call:
         for target in chunks(values):
-            chunk = target.copy() if group.rank == root else call.receive(previous, target)
+            chunk = snapshot(target) if group.rank == root else call.receive(previous, target)
             if following != root:
                 call.send(following, chunk)
             if group.rank != root:
@@ -107,13 +107,13 @@ def _laps(size: int, values: Array) -> Iterator[list[slice]]:
 
 def _lap(call: Call, op: str, values: Array, result: Array, parts: list[slice]) -> Iterator[bool]:
     """Each part goes round once collecting values, and again as the result. Yields before each wait."""
-    rank, size = call.group.rank, call.group.size
+    place, size = call.group.ring.index(call.group.rank), call.group.size
     previous, following = _neighbours(call.group)
-    chunk = values[parts[rank]].copy()
+    chunk = snapshot(values[parts[place]])
     for hop in range(1, 2 * size - 1):
         call.send(following, chunk)
         yield True
-        part = parts[(rank - hop) % size]
+        part = parts[(place - hop) % size]
         chunk = call.receive(previous, values[part])
         if hop < size:
             fold(op, chunk, values[part], hop + 1, size)
@@ -126,7 +126,8 @@ def _is_small(group: Group, array: Array) -> bool:
 
 
 def _neighbours(group: Group) -> tuple[int, int]:
-    return (group.rank - 1) % group.size, (group.rank + 1) % group.size
+    place = group.ring.index(group.rank)
+    return group.ring[place - 1], group.ring[(place + 1) % group.size]
 
 
 def _output_for(array: Array, out: Array | None) -> Array:

@@ -2,6 +2,7 @@
 
 from lightning_fleet.net.channel import Channel
 from lightning_fleet.net.mesh import Mesh
+from lightning_fleet.net.paths import Path
 from lightning_fleet.net.roster import MeshListener
 from lightning_fleet.net.types import MAX_MESSAGE_BYTES, MAX_SIGNAL_BYTES, Buffer, Bytes, PeerId
 
@@ -13,5 +14,6 @@ __all__ = [
     "Channel",
     "Mesh",
     "MeshListener",
+    "Path",
     "PeerId",
 ]

@@ -33,10 +33,11 @@ class Channel:
     def name_of(self, peer: PeerId) -> str:
         return self._mailroom.name_of(peer)
 
-    def send(self, peer: PeerId, tag: str, *parts: Buffer, timeout: float) -> None:
+    def send(self, peer: PeerId, tag: str, *parts: Buffer, timeout: float, urgent: bool = False) -> None:
         """Queue one message, the `parts` joined. They are not copied, so they must not change.
 
         Blocks only while the peer's window is full. What does not fit for a gone peer is dropped.
+        The peer takes an `urgent` message, and all before it, even if its inbox is full.
         """
         views = [view.cast("B") for view in map(_view, parts) if view.nbytes]
         if (size := sum(map(len, views))) > MAX_MESSAGE_BYTES:
@@ -47,14 +48,20 @@ class Channel:
             if peer == self.me:
                 self._put(peer, tag, np.concatenate([np.empty(0, np.uint8), *map(np.asarray, views)]))
                 return
-            while not self._mailroom.post(peer, self.name, tag, views):
+            while not self._mailroom.post(peer, self.name, tag, views, urgent):
                 if (remaining := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{self.name_of(peer)} took no more data for {timeout:g} s.")
                 self._mailroom.wait_for_room(remaining)
                 self._raise_if_closed()
 
-    def receive(self, wanted: Sequence[tuple[PeerId, str]], timeout: float) -> tuple[PeerId, str, Bytes]:
-        """The oldest message of the first `(peer, tag)` in `wanted` that has one."""
+    def receive(
+        self, wanted: Sequence[tuple[PeerId, str]], timeout: float, *, standby: bool = False
+    ) -> tuple[PeerId, str, Bytes]:
+        """The oldest message of the first `(peer, tag)` in `wanted` that has one.
+
+        Waiting lifts the cap on unread bytes from those peers. A thread that always waits, as a server
+        does, should be on `standby`, which does not; its clients then send `urgent` messages.
+        """
         deadline = time.monotonic() + timeout
         with self._mailroom.lock:
             while True:
@@ -63,7 +70,7 @@ class Channel:
                     if key in self._queues:
                         return *key, self._pop(key)
                 remaining = deadline - time.monotonic()
-                self._mailroom.wait_for_message(self.name, wanted, remaining)
+                self._mailroom.wait_for_message(self.name, wanted, remaining, standby)
                 if remaining <= 0:
                     raise TimeoutError(f"No message arrived within {timeout:g} s.")
 
@@ -107,8 +114,11 @@ def fresh(error: Exception) -> Exception:
 class _Reader:
     """A thread that is blocked in `receive`."""
 
-    def __init__(self, lock: threading.RLock, channel: str, wanted: Sequence[tuple[PeerId, str]]) -> None:
+    def __init__(
+        self, lock: threading.RLock, channel: str, wanted: Sequence[tuple[PeerId, str]], standby: bool
+    ) -> None:
         self.channel = channel
+        self.awaited = frozenset(() if standby else (peer for peer, _ in wanted))
         self.wanted = frozenset(wanted)
         self.woken = threading.Condition(lock)
 
@@ -128,6 +138,7 @@ class Mailroom:
         self._channels: dict[str, Channel] = {}
         self._outboxes: defaultdict[PeerId, Outbox] = defaultdict(Outbox)
         self._unread: Counter[PeerId] = Counter()
+        self._urgent_counts: Counter[PeerId] = Counter()
         self._readers: set[_Reader] = set()
         self._blocked_senders = 0
         self._polled: set[PeerId] = set()
@@ -153,16 +164,17 @@ class Mailroom:
 
     # For channels, which hold the lock.
 
-    def post(self, peer: PeerId, channel: str, tag: str, parts: Sequence[memoryview]) -> bool:
+    def post(self, peer: PeerId, channel: str, tag: str, parts: Sequence[memoryview], urgent: bool) -> bool:
         """False if the caller must wait for room."""
         outbox = self._outboxes[peer]
-        if outbox.full:
-            return peer in self._gone
-        outbox.add(channel, tag, parts)
-        if peer not in self._flagged:
+        if fits := not outbox.full:
+            outbox.add(channel, tag, parts)
+        if urgent:
+            self._urgent_counts[peer] = outbox.count
+        if (fits or urgent) and peer not in self._flagged:
             self._flagged.add(peer)
             self._attend(peer)
-        return True
+        return fits or peer in self._gone
 
     def wait_for_room(self, seconds: float) -> None:
         self._blocked_senders += 1
@@ -172,12 +184,14 @@ class Mailroom:
         finally:
             self._blocked_senders -= 1
 
-    def wait_for_message(self, channel: str, wanted: Sequence[tuple[PeerId, str]], seconds: float) -> None:
+    def wait_for_message(
+        self, channel: str, wanted: Sequence[tuple[PeerId, str]], seconds: float, standby: bool
+    ) -> None:
         if seconds <= 0:
-            self._polled.update(peer for peer, _ in wanted)
+            self._polled.update(peer for peer, _ in wanted if not standby)
             self._resume_reading()
             return
-        reader = _Reader(self.lock, channel, wanted)
+        reader = _Reader(self.lock, channel, wanted, standby)
         self._readers.add(reader)
         try:
             self._resume_reading()
@@ -230,6 +244,10 @@ class Mailroom:
         with self.lock:
             return self._outboxes[peer].count
 
+    def urgent_count(self, peer: PeerId) -> int:
+        with self.lock:
+            return self._urgent_counts[peer]
+
     def owes(self, peer: PeerId) -> bool:
         with self.lock:
             return self._outboxes[peer].held_bytes > 0
@@ -253,7 +271,7 @@ class Mailroom:
             self._unread[peer] < INBOX_BYTES
             or self._blocked_senders > 0
             or peer in self._polled
-            or any(peer == sender for reader in self._readers for sender, _ in reader.wanted)
+            or any(peer in reader.awaited for reader in self._readers)
         )
 
     def _resume_reading(self) -> None:

@@ -1,8 +1,8 @@
-"""Moves frames over one TLS socket, straight between the socket and the callers' buffers."""
+"""Moves frames over one TLS socket, encrypting from and decrypting into the callers' buffers."""
 
 from __future__ import annotations
 
-import ssl
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,12 +10,13 @@ from typing import Protocol
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.net import frames
 from lightning_fleet.net.frames import RECORD_BYTES
+from lightning_fleet.net.gil import switch_interval
 from lightning_fleet.net.loop import LoopThread
+from lightning_fleet.net.tls import BATCH_BYTES, TlsSocket
 from lightning_fleet.net.types import Bytes
 
-_RECORD_OVERHEAD = 22  # TLS 1.3: header, content type and authentication tag.
-_TURN_RECORDS = 32  # After this many, other connections get their turn.
-_BLOCKED = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+_TURN_BATCHES = 2  # After this many, other connections get their turn.
+_BULK_BYTES = 4096  # More than heartbeats.
 
 
 @dataclass
@@ -30,25 +31,29 @@ class Owner(Protocol):
 
 
 class Connection:
-    def __init__(self, sock: ssl.SSLSocket, owner: Owner, thread: LoopThread, traffic: Traffic) -> None:
+    def __init__(self, tls: TlsSocket, owner: Owner, thread: LoopThread, traffic: Traffic) -> None:
         self.heard_at = self.spoke_at = thread.now
-        self.backlog_bytes = 0
         self.reading = False
-        self._sock = sock
+        self._tls = tls
+        self._sock = tls.sock
         self._owner = owner
         self._thread = thread
         self._traffic = traffic
         self._parser = frames.Parser()
         self._pieces: deque[memoryview] = deque()
-        self._current = memoryview(b"")  # TLS must be offered the same bytes again after it blocks.
+        self._queued_bytes = 0
         self._awaiting_space = False
         self._closed = False
         self.set_reading(True)
 
+    @property
+    def backlog_bytes(self) -> int:
+        return self._queued_bytes + self._tls.unsent_bytes
+
     def send(self, pieces: frames.Frame) -> None:
         if pieces and not self._closed:
             self.spoke_at = self._thread.now
-            self.backlog_bytes += sum(map(len, pieces))
+            self._queued_bytes += sum(map(len, pieces))
             self._pieces.extend(pieces)
             if not self._awaiting_space:
                 self._write()
@@ -60,7 +65,7 @@ class Connection:
         if reading:
             self.heard_at = self._thread.now
             self._thread.loop.add_reader(self._sock.fileno(), self._thread.guard, self._read)
-            self._thread.call_soon(self._read)  # The selector cannot see what TLS has already buffered.
+            self._thread.call_soon(self._deliver)  # The selector cannot see what TLS has already buffered.
         else:
             self._thread.loop.remove_reader(self._sock.fileno())
 
@@ -73,48 +78,67 @@ class Connection:
             self._sock.close()
 
     def _read(self) -> None:
-        for _ in range(_TURN_RECORDS):
+        scratch = self._thread.scratch
+        for _ in range(_TURN_BATCHES):
             if not self.reading:
                 return
-            space = self._parser.space()
+            began = time.monotonic()
             try:
-                if not (count := self._sock.recv_into(space)):
-                    raise ConnectionResetError("the connection was closed")
-            except _BLOCKED:
+                count = self._tls.fill(scratch)
+            except BlockingIOError:
                 return
             except OSError as error:
-                self._break(error)
+                self._deliver()
+                if self.reading:  # Otherwise frames are still waiting, and the next read fails again.
+                    self._break(error)
                 return
             self.heard_at = self._thread.now
-            ends_record = count < len(space) or not self._sock.pending()
-            self._traffic.received += count + _RECORD_OVERHEAD * ends_record
-            try:
+            self._traffic.received += count
+            self._deliver()
+            if count >= _BULK_BYTES:
+                switch_interval.note_transfer(began, time.monotonic())
+            if count < len(scratch):
+                return
+
+    def _deliver(self) -> None:
+        try:
+            while self.reading and (count := self._tls.decrypt_into(self._parser.space())):
                 for header, payload in self._parser.advance(count):
                     if not self._closed:
                         self._owner.on_frame(header, payload)
-            except ProtocolError as error:
-                self._break(error)
-        if self.reading and self._sock.pending():
-            self._thread.call_soon(self._read)
+        except (OSError, ProtocolError) as error:
+            self._break(error)
 
     def _write(self) -> None:
-        for _ in range(_TURN_RECORDS):
-            if not self._current:
-                if not self._pieces:
-                    break
-                self._current = self._next_write()
+        for _ in range(_TURN_BATCHES):
+            if not self.backlog_bytes:
+                break
+            began = time.monotonic()
             try:
-                count = self._sock.send(self._current)
-            except _BLOCKED:
+                if not self._tls.unsent_bytes:
+                    self._encrypt_batch()
+                count = self._tls.flush()
+            except BlockingIOError:
                 break
             except OSError as error:
                 self._thread.call_soon(self._break_after_reading, error)
                 self._await_space(False)
                 return
-            self._current = self._current[count:]
-            self.backlog_bytes -= count
-            self._traffic.sent += count + _RECORD_OVERHEAD * -(-count // RECORD_BYTES)
+            self._traffic.sent += count
+            if count >= _BULK_BYTES:
+                switch_interval.note_transfer(began, time.monotonic())
+            if self._tls.unsent_bytes:
+                break
         self._await_space(self.backlog_bytes > 0)
+
+    def _encrypt_batch(self) -> None:
+        while self._pieces and self._tls.unsent_bytes < BATCH_BYTES - RECORD_BYTES:
+            piece = self._next_write()
+            if len(piece) > BATCH_BYTES:
+                self._pieces.appendleft(piece[BATCH_BYTES:])
+                piece = piece[:BATCH_BYTES]
+            self._tls.encrypt(piece)
+            self._queued_bytes -= len(piece)
 
     def _next_write(self) -> memoryview:
         """A large piece as it is, or small ones joined into one record."""
@@ -137,7 +161,10 @@ class Connection:
 
     def _break_after_reading(self, error: OSError) -> None:
         """A peer's last words may still be waiting when a write to it fails."""
-        self._read()
+        before = -1
+        while self.reading and before != self._traffic.received:
+            before = self._traffic.received
+            self._read()
         self._break(error)
 
     def _break(self, error: OSError | ProtocolError) -> None:

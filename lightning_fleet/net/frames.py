@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
-import numpy as np
 
 from lightning_fleet.errors import ProtocolError
+from lightning_fleet.net.buffers import allocate
 from lightning_fleet.net.types import MAX_MESSAGE_BYTES, Address, Bytes, Lane, PeerId
 
 PREFIX = struct.Struct("<HI")
@@ -34,6 +35,18 @@ class Adopt(_Header, frozen=True):
     generation: int
 
 
+class Probe(_Header, frozen=True):
+    """In place of a decision: the lower id will only measure this connection."""
+
+
+class Choice(_Header, frozen=True):
+    """The lower id has put the data lane between these addresses."""
+
+    sender: str
+    receiver: str
+    bytes_per_second: Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+
+
 class Message(_Header, frozen=True):
     sequence: int
     channel: str
@@ -42,6 +55,12 @@ class Message(_Header, frozen=True):
 
 class Ack(_Header, frozen=True):
     """Every message with a sequence number below `count` has arrived."""
+
+    count: int
+
+
+class Urge(_Header, frozen=True):
+    """Read the messages below `count` even if the inbox is full."""
 
     count: int
 
@@ -71,7 +90,20 @@ class Farewell(_Header, frozen=True):
     """The goodbye has arrived, and everything before it."""
 
 
-Header = Request | Adopt | Message | Ack | Signal | Keepalive | Whereabouts | Goodbye | Farewell
+Header = (
+    Request
+    | Adopt
+    | Probe
+    | Choice
+    | Message
+    | Ack
+    | Urge
+    | Signal
+    | Keepalive
+    | Whereabouts
+    | Goodbye
+    | Farewell
+)
 Frame = list[memoryview]
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -136,7 +168,7 @@ class Parser:
             if len(data) < start:
                 break
             header = decode_header(data[PREFIX.size : start])
-            payload = np.empty(payload_size, np.uint8)
+            payload = allocate(payload_size)
             arrived, data = data[start : start + payload_size], data[start + payload_size :]
             payload.data[: len(arrived)] = arrived
             if len(arrived) == payload_size:

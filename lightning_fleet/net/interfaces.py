@@ -78,6 +78,11 @@ class Interfaces:
     def is_mine(self, host: str) -> bool:
         return is_loopback(host) or any(host == interface.host for interface in self._present)
 
+    def name_of(self, host: str) -> str:
+        """The interface that has this address of ours."""
+        known = (each.name for each in (*self._present, LOOPBACK) if each.host == host)
+        return next(known, "an unlisted interface")
+
     def routes(self, host: str) -> Sequence[Interface | None]:
         """The interfaces to try for `host`, if any may be used. `None` leaves it to the system."""
         address = ipaddress.ip_address(host)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-import ssl
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +13,9 @@ from lightning_fleet.net.channel import Mailroom
 from lightning_fleet.net.connection import Connection, Traffic
 from lightning_fleet.net.identity import Card
 from lightning_fleet.net.loop import TICK_SECONDS, LoopThread
+from lightning_fleet.net.paths import Route
 from lightning_fleet.net.sequencing import Receipts
+from lightning_fleet.net.tls import TlsSocket
 from lightning_fleet.net.types import Address, Bytes, Lane
 
 KEEPALIVE_SECONDS = 0.35
@@ -44,6 +45,7 @@ class LinkOwner(Protocol):
     def on_gone(self, link: Link) -> None: ...
     def on_signal(self, link: Link, payload: bytes) -> None: ...
     def on_whereabouts(self, link: Link, news: frames.Whereabouts) -> None: ...
+    def on_choice(self, link: Link, choice: frames.Choice) -> None: ...
     def on_violation(self, link: Link, error: ProtocolError) -> None: ...
 
 
@@ -63,6 +65,7 @@ class Link:
         self.host = ""
         """Where the control lane leads, or last led."""
         self.own_addresses: tuple[Address, ...] = ()
+        self.data_route: Route | None = None
         self._hints: list[Address] = []
         self._dialled: list[Address] = []
         self._owner = owner
@@ -72,6 +75,7 @@ class Link:
         self._receipts = Receipts()
         self._heard_at = self._thread.now
         self._refused_at = math.inf
+        self._urged_count = self._told_urgent_count = 0
         self._leaving = False
         self._final_count: int | None = None
 
@@ -112,19 +116,22 @@ class Link:
     def generation(self, lane: Lane) -> int:
         return self._lanes[lane].generation
 
-    def adopt(self, sock: ssl.SSLSocket, host: str, decision: frames.Adopt, announce: bool) -> None:
+    def adopt(self, tls: TlsSocket, route: Route, decision: frames.Adopt, announce: bool) -> None:
         lane = self._lanes[decision.lane]
         if lane.connection is not None:
             lane.connection.close()
-        lane.connection = Connection(sock, self, self._thread, self._owner.traffic)
+        lane.connection = Connection(tls, self, self._thread, self._owner.traffic)
         lane.generation = decision.generation
         if announce:
             lane.connection.send(frames.encode(decision))
         if decision.lane == "data":
+            self.data_route = route
             lane.connection.send(self._mailroom.take(self.peer, rewind=True))
             self.attend()
             return
-        self.host, self.state, self._refused_at = host, State.LINKED, math.inf
+        self.host, self.state, self._refused_at = route.remote, State.LINKED, math.inf
+        self._told_urgent_count = 0
+        self._urge()
         self._mailroom.set_gone(self.peer, False)
         self.tell(self._receipts.ack())
         if self._leaving:
@@ -148,6 +155,7 @@ class Link:
         """Write what callers have queued, and read if there is room."""
         if (connection := self._lanes["data"].connection) is not None:
             connection.send(self._mailroom.take(self.peer))
+            self._urge()
             self._regulate()
 
     def tick(self) -> None:
@@ -179,6 +187,11 @@ class Link:
                 self._regulate()
             case frames.Ack():
                 self._mailroom.acknowledge(self.peer, header.count)
+            case frames.Urge():
+                self._urged_count = header.count
+                self._regulate()
+            case frames.Choice():
+                self._owner.on_choice(self, header)
             case frames.Signal():
                 self._owner.on_signal(self, payload.tobytes())
             case frames.Whereabouts():
@@ -188,7 +201,7 @@ class Link:
                 self._regulate()
             case frames.Farewell():
                 self._give_up(State.ENDED)
-            case frames.Request() | frames.Adopt():
+            case frames.Request() | frames.Adopt() | frames.Probe():
                 raise ProtocolError("it repeated its handshake")
 
     def on_broken(self, connection: Connection, error: OSError | ProtocolError) -> None:
@@ -225,10 +238,16 @@ class Link:
     def _connections(self) -> list[Connection]:
         return [lane.connection for lane in self._lanes.values() if lane.connection is not None]
 
+    def _urge(self) -> None:
+        if (count := self._mailroom.urgent_count(self.peer)) > self._told_urgent_count:
+            self._told_urgent_count = count
+            self.tell(frames.Urge(count))
+
     def _regulate(self) -> None:
-        """Pause the data lane while the inbox is full, except to hear out a peer that is leaving."""
+        """Pause the data lane while the inbox is full, except to hear out a peer that leaves or urges."""
         if (connection := self._lanes["data"].connection) is not None:
-            connection.set_reading(self._final_count is not None or self._mailroom.may_read(self.peer))
+            insists = self._final_count is not None or self._receipts.count < self._urged_count
+            connection.set_reading(insists or self._mailroom.may_read(self.peer))
         if self._final_count is not None and self._final_count <= self._receipts.count:
             self.tell(frames.Farewell())
             self._final_count = None

@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from lightning_fleet.net.gil import switch_interval
+from lightning_fleet.net.tls import BATCH_BYTES
+
 TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 0.3
 
@@ -26,6 +29,8 @@ class LoopThread:
         self.now = 0.0
         """Seconds this process has been awake, as of the last tick. Its own pauses do not count,
         so after one it does not take its peers for silent."""
+        self.scratch = memoryview(bytearray(BATCH_BYTES))
+        """For code on this thread, until it returns to the loop."""
         self._on_failure = on_failure
         self._ticked_at = 0.0
         self._thread: threading.Thread | None = None
@@ -54,6 +59,7 @@ class LoopThread:
         await asyncio.sleep(TICK_SECONDS)
         previous, self._ticked_at = self._ticked_at, time.monotonic()
         self.now += min(self._ticked_at - previous, _LONGEST_TICK_SECONDS)
+        switch_interval.relax(self._ticked_at)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self.loop.create_task(coroutine)
@@ -90,3 +96,4 @@ class LoopThread:
                 for task in tasks:
                     task.cancel()
                 self.loop.run_until_complete(asyncio.wait(tasks))
+        switch_interval.relax()

@@ -15,12 +15,14 @@ from lightning_fleet.errors import FleetError, RendezvousError
 from lightning_fleet.invitation import Code
 from lightning_fleet.net.channel import Channel, Mailroom, fresh
 from lightning_fleet.net.discovery import Discovery
+from lightning_fleet.net.gil import switch_interval
 from lightning_fleet.net.identity import PROTOCOL_VERSION, Card, Identity, printable
 from lightning_fleet.net.interfaces import Interfaces
-from lightning_fleet.net.link import Link
+from lightning_fleet.net.link import Link, State
 from lightning_fleet.net.listeners import Listeners
 from lightning_fleet.net.loop import LoopThread
 from lightning_fleet.net.pairing import Gate
+from lightning_fleet.net.paths import Path
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.roster import MeshListener, Roster
 from lightning_fleet.net.sockets import Stream
@@ -118,6 +120,19 @@ class Mesh:
         self._raise_if_failed()
         return frozenset(link.peer for link in self._roster.linked()) if self._started else frozenset()
 
+    def path_to(self, peer: PeerId) -> Path | None:
+        """The way that data takes to `peer`, or last took. None if it is not linked."""
+        link = self._links().get(peer)
+        return self._roster.pathfinder.path(link) if link and link.state is State.LINKED else None
+
+    def wait_for_paths(self, seconds: float) -> None:
+        """Wait, for `seconds` at most, until this side has measured the peers that it has a choice for."""
+        deadline = time.monotonic() + seconds
+        while self.peers() and time.monotonic() < deadline:
+            if all(map(self._roster.pathfinder.is_settled, self._roster.linked())):
+                return
+            time.sleep(0.02)
+
     def signal(self, peer: PeerId, payload: bytes) -> None:
         """Best effort and in order. It never blocks, and never queues behind channels' messages."""
         self._raise_if_failed()
@@ -131,7 +146,7 @@ class Mesh:
 
     @property
     def bytes_sent(self) -> int:
-        """On all links, with frame headers and TLS records. Handshakes and discovery are not counted."""
+        """On all links, with frame headers and TLS records, but not handshakes, probes or discovery."""
         return self._roster.traffic.sent if self._started else 0
 
     @property
@@ -218,6 +233,7 @@ def _disown_in_child() -> None:
         mesh._disown()
         _inherited.append(mesh)
     _running.clear()
+    switch_interval.reset_after_fork()
 
 
 if sys.platform != "win32":

@@ -17,6 +17,8 @@ from lightning_fleet.net.leads import Leads
 from lightning_fleet.net.link import MAX_ADDRESSES, Link, State
 from lightning_fleet.net.loop import LoopThread
 from lightning_fleet.net.pairing import Gate
+from lightning_fleet.net.pathfinder import Pathfinder
+from lightning_fleet.net.paths import Route
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.switchboard import Switchboard
 from lightning_fleet.net.types import Address, Lane, PeerId
@@ -61,6 +63,7 @@ class Roster:
         self.traffic = Traffic()
         self.links: dict[PeerId, Link] = {}
         self.switchboard = Switchboard(gate, interfaces, thread, problems, self)
+        self.pathfinder = Pathfinder(gate.card.peer, interfaces, thread, self.switchboard)
         self._card = gate.card
         self._interfaces = interfaces
         self._problems = problems
@@ -104,6 +107,8 @@ class Roster:
             link.tick()
         self._follow_leads()
         if self._listener is not None:
+            for link in self.linked():
+                self.pathfinder.tick(link)
             self._listener.on_tick()
 
     def addresses_changed(self) -> None:
@@ -156,6 +161,9 @@ class Roster:
         for other in self.linked():
             if other is not link:
                 self._introduce(other, link.peer, link.addresses)
+
+    def on_choice(self, link: Link, choice: frames.Choice) -> None:
+        self.pathfinder.on_choice(link, Route(choice.receiver, choice.sender), choice.bytes_per_second)
 
     def on_violation(self, link: Link, error: ProtocolError) -> None:
         self._problems.violation(link.card, error)

@@ -15,9 +15,11 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from lightning_fleet.net.interfaces import Interface
+from lightning_fleet.net.tls import TlsSocket
 from lightning_fleet.net.types import Address
 
 _IP_BOUND_IF = 25  # macOS; Python has no name for it.
+_SCRATCH_BYTES = 64 << 10
 
 
 class _HasDescriptor(Protocol):
@@ -106,51 +108,68 @@ async def connect(address: Address, through: Interface | None) -> socket.socket:
 
 
 class Stream:
-    """A connection during its handshake. It reads no byte more than it is asked for."""
+    """A connection during its handshake. Until it is encrypted, it reads no byte more than asked for."""
 
     def __init__(self, sock: socket.socket, host: str) -> None:
         self.host = host
         self._sock = sock
+        self._tls: TlsSocket | None = None
         self._detached = False
 
+    @property
+    def local_host(self) -> str:
+        return str(self._sock.getsockname()[0])
+
     async def read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            if not (chunk := await self._retry(partial(self._sock.recv, count - len(data)))):
-                raise ConnectionResetError("the connection was closed")
-            data += chunk
-        return data
+        data = space = memoryview(bytearray(count))
+        while space:
+            if self._tls is None:
+                if not (filled := await self._retry(partial(self._sock.recv_into, space))):
+                    raise ConnectionResetError("the connection was closed")
+            elif not (filled := self._tls.decrypt_into(space)):
+                await self._fill(self._tls)
+            space = space[filled:]
+        return data.tobytes()
 
     async def write(self, data: bytes) -> None:
+        if self._tls is not None:
+            self._tls.encrypt(data)
+            await self._flush(self._tls)
+            return
         while data:
             data = data[await self._retry(partial(self._sock.send, data), write=True) :]
 
     async def start_tls(self, context: ssl.SSLContext) -> bytes | None:
         """Returns the other side's certificate."""
-        serving = context.protocol == ssl.PROTOCOL_TLS_SERVER
-        self._sock = secure = own(context.wrap_socket(self._sock, serving, do_handshake_on_connect=False))
-        await self._retry(secure.do_handshake)
-        return secure.getpeercert(binary_form=True)
+        self._tls = tls = TlsSocket(self._sock, context)
+        while not tls.shake_hands():
+            await self._flush(tls)
+            await self._fill(tls)
+        await self._flush(tls)
+        return tls.peer_certificate()
 
-    def detach(self) -> ssl.SSLSocket:
+    def detach(self) -> TlsSocket:
         """Hand over the encrypted socket, which `close` then leaves alone."""
-        if not isinstance(secure := self._sock, ssl.SSLSocket):
+        if self._tls is None:
             raise TypeError("The connection is not encrypted yet.")
         self._detached = True
-        return secure
+        return self._tls
 
     def close(self) -> None:
         if not self._detached:
             self._sock.close()
 
+    async def _fill(self, tls: TlsSocket) -> None:
+        await self._retry(partial(tls.fill, memoryview(bytearray(_SCRATCH_BYTES))))
+
+    async def _flush(self, tls: TlsSocket) -> None:
+        while tls.unsent_bytes:
+            await self._retry(tls.flush, write=True)
+
     async def _retry(self, operation: Callable[[], _Result], *, write: bool = False) -> _Result:
         while True:
             try:
                 return operation()
-            except ssl.SSLWantReadError:
-                await _ready(self._sock, write=False)
-            except ssl.SSLWantWriteError:
-                await _ready(self._sock, write=True)
             except BlockingIOError:
                 await _ready(self._sock, write=write)
 

@@ -5,24 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from lightning_fleet.errors import ProtocolError
-from lightning_fleet.net import frames, sockets
+from lightning_fleet.net import frames, probe, sockets
 from lightning_fleet.net.identity import Card
 from lightning_fleet.net.interfaces import Interface, Interfaces
 from lightning_fleet.net.leads import Lead, Leads
 from lightning_fleet.net.link import Link, State
 from lightning_fleet.net.loop import LoopThread
 from lightning_fleet.net.pairing import Gate, TooManyGuesses, WrongWords, read_card
+from lightning_fleet.net.paths import Route
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.sockets import Stream
 from lightning_fleet.net.types import Address, Lane, PeerId
 
 GREETING_SECONDS = 3.0
 HANDSHAKE_SECONDS = 10.0
+_KNOCK_SECONDS = 1.5
+_UNFINISHED = "it did not finish its handshake"
 _FAILURES = (OSError, ProtocolError, WrongWords, TooManyGuesses)
-_Header = TypeVar("_Header", frames.Request, frames.Adopt)
 
 
 class Directory(Protocol):
@@ -70,6 +72,39 @@ class Switchboard:
         routes = self._interfaces.routes(lead.address[0])
         await asyncio.gather(*(self._follow(lead, leads, route) for route in routes))
         leads.finish(lead, self._thread.now)
+
+    async def knock(self, link: Link, host: str, route: Interface) -> bool:
+        """Whether the peer seems to answer on one path."""
+        with contextlib.suppress(*_FAILURES):
+            async with (
+                asyncio.timeout(_KNOCK_SECONDS),
+                self._call((host, link.card.port), route) as (_, card),
+            ):
+                return card.peer == link.peer
+        return False
+
+    async def measure(self, link: Link, host: str, route: Interface) -> float | None:
+        """One path's bytes per second. For the lower id."""
+        with contextlib.suppress(*_FAILURES):
+            async with self._call_again(link, host, route) as stream:
+                return await probe.measure(stream)
+        return None
+
+    async def move(self, link: Link, host: str, route: Interface) -> bool:
+        """Put the data lane on one path. For the lower id."""
+        with contextlib.suppress(*_FAILURES):
+            async with self._call_again(link, host, route) as stream:
+                await self._settle(stream, link, "data")
+                return True
+        return False
+
+    @contextlib.asynccontextmanager
+    async def _call_again(self, link: Link, host: str, route: Interface) -> AsyncIterator[Stream]:
+        async with self._call((host, link.card.port), route) as (stream, theirs):
+            if theirs.peer != link.peer:
+                raise ConnectionRefusedError("another process answered")
+            await self._gate.enter(stream, theirs)
+            yield stream
 
     async def _redial(self, link: Link, lane: Lane, address: Address, route: Interface | None) -> None:
         try:
@@ -156,26 +191,32 @@ class Switchboard:
             and decision.generation > link.generation(decision.lane)
             and link.state is not State.ENDED
         ):
-            self._thread.guard(link.adopt, stream.detach(), stream.host, decision, deciding)
+            route = Route(stream.local_host, stream.host)
+            self._thread.guard(link.adopt, stream.detach(), route, decision, deciding)
 
 
 async def _decide(stream: Stream, link: Link, lane: Lane | None) -> frames.Adopt | None:
     if lane is None:
-        request = await _read_header(stream, frames.Request)
+        if not isinstance(request := await _read_header(stream), frames.Request):
+            raise ProtocolError(_UNFINISHED)
         lane = request.lane
         if request.generation != link.generation(lane) and not link.needs(lane):
             return None  # The connection that it wants replaced has been replaced already.
     return frames.Adopt(lane, link.generation(lane) + 1)
 
 
-async def _hear_decision(stream: Stream, link: Link, lane: Lane | None) -> frames.Adopt:
+async def _hear_decision(stream: Stream, link: Link, lane: Lane | None) -> frames.Adopt | None:
     if lane is not None:
         await stream.write(b"".join(frames.encode(frames.Request(lane, link.generation(lane)))))
-    return await _read_header(stream, frames.Adopt)
+    match await _read_header(stream):
+        case frames.Adopt() as decision:
+            return decision
+        case frames.Probe():
+            await probe.absorb(stream)
+            return None
+    raise ProtocolError(_UNFINISHED)
 
 
-async def _read_header(stream: Stream, expected: type[_Header]) -> _Header:
+async def _read_header(stream: Stream) -> frames.Header:
     size, _ = frames.decode_prefix(await stream.read(frames.PREFIX.size))
-    if not isinstance(header := frames.decode_header(await stream.read(size)), expected):
-        raise ProtocolError("it did not finish its handshake")
-    return header
+    return frames.decode_header(await stream.read(size))

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_fleet.collectives import Group
+from lightning_fleet.collectives import Group, order_ring, share_rates
+from lightning_fleet.collectives.topology import Rates
 from lightning_fleet.errors import SettingsError, UnsupportedError
 from lightning_fleet.membership import Fleet, describe
 from lightning_fleet.net import PeerId
@@ -20,6 +21,8 @@ from lightning_fleet.pytorch.process_group import FleetProcessGroup
 from lightning_fleet.pytorch.store import FleetStore
 from lightning_fleet.registration import DEVICES, NAME
 from lightning_fleet.settings import Settings
+
+_PATH_SECONDS = 5.0
 
 
 def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -38,6 +41,7 @@ def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any)
                 f"{settings.name} rank {world.rank}. Leave rank out, and read it with "
                 "torch.distributed.get_rank()."
             )
+        world.learn_rates()
         stock(NAME, store=world.store, rank=world.rank, world_size=world.size, timeout=timeout)
     except BaseException as error:
         world.close(describe(error))
@@ -71,6 +75,7 @@ class _World:
         self._members = fleet.view.members if fleet.view else ()
         self._groups: list[FleetProcessGroup] = []
         self._uses: Counter[str] = Counter()
+        self._rates: Rates = {}
         self._stopped = False
         self._pid = os.getpid()
         self.rank, self.size = self._members.index(fleet.me), len(self._members)
@@ -79,6 +84,14 @@ class _World:
         # A thread that is still inside torch when the interpreter ends would abort the process.
         # The fleet's own exit handler runs after this one, and tells the others why we left.
         atexit.register(self._stop)
+
+    def learn_rates(self) -> None:
+        """Agree on the links' rates, which order every ring from here on."""
+        if self.size > 3:  # Three or fewer make only one ring.
+            mesh = self._fleet.mesh
+            mesh.wait_for_paths(_PATH_SECONDS)
+            mine = [path.bytes_per_second if path else None for path in map(mesh.path_to, self._members)]
+            self._rates = share_rates(self._group("rates", range(self.size), self._patience), mine)
 
     def close(self, reason: str | None = None) -> None:
         self._stop()
@@ -118,7 +131,7 @@ class _World:
         self._uses[name] += 1  # torch may reuse a destroyed group's name, whose channel stays closed.
         members = [self._members[rank] for rank in ranks]
         channel = self._fleet.channel(f"c10d/{name}/{self._uses[name]}", members)
-        return Group(channel, members, patience, self._has_left)
+        return Group(channel, members, patience, self._has_left, order_ring(ranks, self._rates))
 
     def _has_left(self, peer: PeerId) -> bool:
         # Its goodbye overtakes its data, which has all arrived only when the link has ended too.

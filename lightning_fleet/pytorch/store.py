@@ -6,6 +6,7 @@ Our collectives need no store. It serves programs that use one: a Gloo subgroup,
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 from datetime import timedelta
 
@@ -129,7 +130,7 @@ class FleetStore(Store):
     ) -> Reply:
         group, tag = self._group, f"reply/{next(self._serials)}"
         request = Request(tag, verb, keys, [v.encode() if isinstance(v, str) else v for v in values])
-        group.send(_KEEPER, _REQUEST, msgspec.msgpack.encode(request))
+        group.send(_KEEPER, _REQUEST, msgspec.msgpack.encode(request), urgent=True)
         seconds = timeout.total_seconds() if timeout else group.patience
         try:
             payload = group.with_patience(seconds).receive(_KEEPER, tag)
@@ -145,15 +146,17 @@ class FleetStore(Store):
 
     def _serve(self) -> None:
         group, table = self._group, Table()
+        wanted = [(peer, _REQUEST) for peer in group.members]
         while not group.channel.closed:
             try:
-                rank, _, payload = group.receive_any((rank, _REQUEST) for rank in range(group.size))
+                peer, _, payload = group.channel.receive(wanted, math.inf, standby=True)
+                rank = group.members.index(peer)
                 request = msgspec.msgpack.decode(payload.data, type=Request)
                 for asker, tag, reply in table.handle(rank, request):
                     group.send(asker, tag, msgspec.msgpack.encode(reply))
             except msgspec.DecodeError:
                 group.channel.close(ProtocolError(f"{group.name(rank)} sent the store a malformed request."))
             except OverdueError:
-                continue  # Nobody has asked for a while.
+                continue  # The asker takes no data, and will give up by its own deadline.
             except FleetError:
                 return  # The channel has closed, which tells every caller why.

@@ -266,3 +266,21 @@ def test_bad_arguments_are_refused_and_leave_the_group_usable(room):
         collectives.barrier(group)
 
     room.run(2, member)
+
+
+def test_a_reordered_ring_gives_the_same_results_and_uses_only_its_links(room):
+    ring, root = (2, 0, 4, 1, 3), 4
+    inputs = [values(MANY_CHUNKS // 4, rank) for rank in range(MEMBERS)]
+    total = combine("sum", inputs)
+
+    def member(plain):
+        group, mine = Group(plain.channel, plain.members, 60, ring=ring).with_patience(61), inputs[plain.rank]
+        with mock.patch.object(group, "send", wraps=group.send) as send:
+            np.testing.assert_array_equal(collectives.all_reduce(group, mine), total)
+            reduced = collectives.reduce(group, mine, root)
+            np.testing.assert_equal(reduced, total if group.rank == root else None)
+            collectives.broadcast(group, shared := mine.copy(), root)
+            np.testing.assert_array_equal(shared, inputs[root])
+        return {call.args[0] for call in send.call_args_list if len(call.args[-1]) > 1000}
+
+    assert room.run(MEMBERS, member) == [{4}, {3}, {0}, {2}, {1}]

@@ -194,3 +194,13 @@ def test_a_taken_port_is_named(node):
     port = node().mesh.port
     with pytest.raises(RendezvousError, match=f"port {port}.*MACFLEET_PORT"):
         node(port=port)
+
+
+def test_a_server_on_standby_keeps_the_cap_and_still_hears_urgent_messages(small_buffers, pair):
+    a, b = pair
+    with ThreadPoolExecutor(1) as pool:
+        request = pool.submit(b.channel.receive, [(a.me, "request")], PATIENCE, standby=True)
+        clog(a, b)
+        a.channel.send(b.me, "request", b"hello", timeout=PATIENCE, urgent=True)
+        assert request.result()[2].tobytes() == b"hello"
+    assert b.receive(a) == MIB
