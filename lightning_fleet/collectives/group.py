@@ -56,9 +56,9 @@ class Group:
     def name(self, rank: int) -> str:
         return self.channel.name_of(self.members[rank])
 
-    def send(self, rank: int, tag: str, *parts: Buffer, urgent: bool = False) -> None:
+    def send(self, rank: int, tag: str, *parts: Buffer) -> None:
         try:
-            self.channel.send(self.members[rank], tag, *parts, timeout=self.patience, urgent=urgent)
+            self.channel.send(self.members[rank], tag, *parts, timeout=self.patience)
         except TimeoutError:
             raise self._overdue([rank]) from None
 

@@ -130,11 +130,12 @@ class FleetStore(Store):
     ) -> Reply:
         group, tag = self._group, f"reply/{next(self._serials)}"
         request = Request(tag, verb, keys, [v.encode() if isinstance(v, str) else v for v in values])
-        group.send(_KEEPER, _REQUEST, msgspec.msgpack.encode(request), urgent=True)
+        keeper, message = group.members[_KEEPER], msgspec.msgpack.encode(request)
         seconds = timeout.total_seconds() if timeout else group.patience
         try:
+            group.channel.send(keeper, _REQUEST, message, timeout=seconds, urgent=True)
             payload = group.with_patience(seconds).receive(_KEEPER, tag)
-        except OverdueError:
+        except (TimeoutError, OverdueError):
             raise dist.DistStoreError(
                 f"Waited {seconds:g} s for the keys {keys} in the store on {group.name(_KEEPER)}. "
                 "The rank that should set them is stuck or late."
