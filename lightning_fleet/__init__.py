@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         SettingsError,
         UnsupportedError,
     )
-    from lightning_fleet.lightning import FleetStrategy
+    from lightning_fleet.lightning import FleetStrategy, ThermalBalancer
     from lightning_fleet.pytorch.ddp_hook import compression_hook
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "QuorumError",
     "RendezvousError",
     "SettingsError",
+    "ThermalBalancer",
     "UnsupportedError",
     "compression_hook",
 ]
@@ -34,6 +35,7 @@ __all__ = [
 # Every `import torch` imports this package, so its names load on first use.
 _HOMES = dict.fromkeys(__all__, "errors") | {
     "FleetStrategy": "lightning",
+    "ThermalBalancer": "lightning",
     "compression_hook": "pytorch.ddp_hook",
 }
 

@@ -10,7 +10,7 @@ import re
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
@@ -41,6 +41,8 @@ class Settings:
     nodes: int | None = None
     compression: str = "auto"
     topk_ratio: float = 20.0
+    sync_every: int | Literal["auto"] | None = None
+    balance: bool = True
     shares: tuple[float, ...] = ()
     split_batches: bool = False
     name: str = field(default_factory=_machine_name)
@@ -125,6 +127,13 @@ def _compression(value: object) -> str:
     return word
 
 
+def _sync_every(value: object) -> float | str:
+    try:
+        return "auto" if _bare(value).lower() == "auto" else _number(value, 1, 10_000, whole=True)
+    except ValueError as error:
+        raise ValueError(f"{str(error).removesuffix('.')}, or auto.") from None
+
+
 def _name(value: object) -> str:
     name = _bare(value)
     if len(name) > 63 or not name.isprintable():
@@ -163,6 +172,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "nodes": lambda value: _number(value, 1, MAX_NODES, whole=True),
     "compression": _compression,
     "topk_ratio": lambda value: _number(_bare(value).lower().removesuffix("x"), 2, 10_000),
+    "sync_every": _sync_every,
+    "balance": _switch,
     "shares": _shares,
     "split_batches": _switch,
     "name": _name,

@@ -1,13 +1,20 @@
 """`Trainer(strategy="macfleet")` for the `lightning` package; `legacy` has it for `pytorch_lightning`."""
 
+from lightning.pytorch import Callback
 from lightning.pytorch.strategies import Strategy
 
+from lightning_fleet.lightning.balancer import BalancerBehaviour
 from lightning_fleet.lightning.strategy import FleetBehaviour
 
-__all__ = ["FleetStrategy"]
+__all__ = ["FleetStrategy", "ThermalBalancer"]
+
+
+class ThermalBalancer(BalancerBehaviour, Callback):
+    __doc__ = BalancerBehaviour.__doc__
 
 
 class FleetStrategy(FleetBehaviour, Strategy):
     """Trains on every machine that runs this script with the same code. See docs/settings.md."""
 
     package = "lightning.pytorch"
+    balancer_class = ThermalBalancer

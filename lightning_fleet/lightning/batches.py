@@ -10,12 +10,12 @@ from typing import Any
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning import metrics
 from lightning_fleet.lightning.seams import Seam, wrap
-from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.feed import Feed
 from lightning_fleet.pytorch.loader import SharedLoader, with_batches
 from lightning_fleet.pytorch.sharding import has_distributed_sampler, is_indexed, shard
 from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training.ledger import Ledger
 
 
 class Batches:
@@ -34,7 +34,7 @@ class Batches:
         wrap(undo, trainer, Seam.BATCH_END, self._on_batch_end)
         wrap(undo, trainer, Seam.EPOCH_END_REACHED, self._on_last_batch_done)
         wrap(undo, trainer, Seam.EPOCH_END, self._on_epoch_end)
-        division.on_commit.append(self._commit)
+        division.ledgers = self._ledgers
 
     def process(self, loader: Any) -> Any:
         trainer = self._trainer
@@ -58,6 +58,18 @@ class Batches:
     @property
     def training_feeds(self) -> list[Feed]:
         return _feeds(self._trainer.fit_loop)
+
+    def size_up(self) -> None:
+        """Shares can move if all the training data is dealt by index."""
+        feeds = self.training_feeds
+        shared = [feed for feed in feeds if isinstance(feed, SharedLoader) and feed.global_batch_size]
+        can_move = (
+            bool(feeds)
+            and len(shared) == len(feeds)
+            and len({feed.global_batch_size for feed in shared}) == 1
+        )
+        self.division.batch_size = shared[0].global_batch_size if can_move else 0
+        self.division.least = shared[0].least if can_move else 1
 
     @property
     def portion(self) -> Portion:
@@ -104,9 +116,8 @@ class Batches:
         metrics.merge_logged(self._trainer, self.division.rounds)
         stock()
 
-    def _commit(self, contributors: tuple[PeerId, ...]) -> None:
-        for feed in self.training_feeds:
-            feed.commit(contributors)
+    def _ledgers(self) -> list[Ledger]:
+        return [feed.ledger for feed in self.training_feeds if isinstance(feed, SharedLoader) and feed.ledger]
 
     def _for_prediction(self, loader: Any) -> Any:
         """Whole batches in turn, and no ghosts: predictions are returned, and nothing waits for them."""

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_fleet.errors import QuorumError, RendezvousError
+from lightning_fleet.host import Monitor
 from lightning_fleet.host.awake import stay_awake
-from lightning_fleet.lightning import checkpoints, snapshot
+from lightning_fleet.lightning import checkpoints, piloting, snapshot
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.optimization import Optimization
 from lightning_fleet.lightning.seams import Seam, wrap
@@ -18,10 +19,13 @@ from lightning_fleet.membership import describe
 from lightning_fleet.net import Buffer
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.terminal import count, log
-from lightning_fleet.training.healing import Follower
+from lightning_fleet.training.healing import Follower, rest
 from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
+from lightning_fleet.training.pilot import Pilot
+from lightning_fleet.training.planner import options
 from lightning_fleet.training.rounds import Superseded
 
 RESCUE_FILE = "macfleet-rescue.ckpt"
@@ -36,7 +40,11 @@ class Fit:
         strategy = trainer.strategy
         self.rounds = batches.division.rounds
         self.replica = TorchReplica(strategy.lightning_module, lambda: strategy.optimizers)
-        self.learner = Learner(batches.division, self.replica, strategy.settings)
+        self._balancer = piloting.find_balancer(trainer)
+        monitor = undo.enter_context(Monitor(self._balancer.read_condition) if self._balancer else Monitor())
+        pilot = Pilot(batches.division, piloting.preferences(self._balancer, strategy.settings), monitor)
+        pilot.uses_gpu_cores = strategy.root_device.type == "mps"
+        self.learner = Learner(batches.division, self.replica, pilot, strategy.settings)
         self.optimization = Optimization(trainer, self.learner, self.replica, batches)
         self.replica.on_gradient = self.learner.on_gradient
         self._trainer = trainer
@@ -44,13 +52,12 @@ class Fit:
         self._job: Job = {}
         self._resumed: dict[str, Any] | None = None
         self._joining: tuple[Follower, Buffer] | None = None
-        self.rounds.may_fall_behind = True  # until the loop starts, which will then catch up
-        undo.callback(setattr, self.rounds, "may_fall_behind", False)
         undo.callback(self.replica.close)
         undo.callback(self.rounds.donor.release)
         undo.enter_context(stay_awake())
         wrap(undo, trainer, Seam.FIT, self._run)
         wrap(undo, trainer, Seam.STEP, self._step)
+        wrap(undo, trainer, Seam.EPOCH, self._epoch)
         wrap(undo, trainer, Seam.DUMP_CHECKPOINT, self._dump_checkpoint)
         wrap(undo, trainer, Seam.SHOULD_VALIDATE, self._should_validate)
         wrap(undo, trainer, Seam.BROADCAST_SIGTERM, lambda stock: None)  # a signal stops one machine only
@@ -64,12 +71,12 @@ class Fit:
     def set_up(self) -> None:
         """Refuse machines that disagree, then start all from the leader's weights."""
         trainer = self._trainer
-        self._job = shared_settings(self.learner.settings) | self.replica.describe()
+        self._job = shared_settings(trainer.strategy.settings) | self.replica.describe()
         self._job |= {f"Trainer's {name}": str(getattr(trainer, name)) for name in _SHARED_ARGUMENTS}
         self._job["the optimizer"] = ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
+        self._job["the ThermalBalancer"] = str(self.learner.pilot.steering.preferences)
         self.rounds.require_same("the job", self._job)
-        self.optimization.start()
-        self.learner.start()
+        self.learner.agreement.align(to_leader=True)
 
     def fleet_part(self) -> dict[str, Any]:
         return {
@@ -77,6 +84,9 @@ class Fit:
             "id": self.rounds.journal.position.digest.hex(),
             "span": self.learner.division.span,
             "step": self.learner.step,
+            "outer_momentum": {
+                name: from_host(array) for name, array in self.learner.diloco.momentum.items()
+            },
             "data": [feed.state(live=False) for feed in self._batches.training_feeds],
         }
 
@@ -90,43 +100,55 @@ class Fit:
         except (QuorumError, RendezvousError) as error:
             self._rescue(error)
             raise
-        log.info(self.learner.meter.summary())
+        log.info(self.learner.pilot.summary())
 
     def _run_until_superseded(self, stock: Callable[[], None]) -> bool:
         try:
-            if self.rounds.is_detached:
-                self._catch_up()
-            else:
-                self._announce()
+            if not self.rounds.is_detached:
+                self._start()
+            elif not self._catch_up():
+                return True
             stock()
-            self.learner.agreement.align()
+            self.learner.align()
         except Superseded:
             return False
+        self.rounds.stop_following()
+        resting = self.learner.pilot.steering.benched.keys() - set(self.rounds.members)
+        self.rounds.donor.finish(lambda: self._serve(final=True), resting if self.rounds.rank == 0 else ())
         return True
 
-    def _announce(self) -> None:
-        members = self.rounds.members
-        who = "this machine alone; others may join" if len(members) == 1 else self.rounds.fleet.names(members)
-        log.info(
-            f"Training on {count(len(members), 'machine')}: {who}. Compression: {self.learner.compression}."
-        )
+    def _start(self) -> None:
+        trainer, members = self._trainer, self.rounds.members
+        who = "this one; others may join" if len(members) == 1 else self.rounds.fleet.names(members)
+        log.info(f"Training on {count(len(members), 'machine')}: {who}.")
+        trainer.fit_loop.setup_data()
+        if trainer.fit_loop._combined_loader is not None and trainer.num_training_batches:
+            self.learner.start(options(trainer.strategy.settings, piloting.limits(trainer)))
 
-    def _catch_up(self) -> None:
-        """Take the fleet's state, and enter its epoch. `_step` does the rest."""
-        trainer, division = self._trainer, self.learner.division
-        self._joining = Follower.start(self.rounds.fleet, self._job | self._data_job())
-        state = objects.load(self._joining[1])
+    def _catch_up(self) -> bool:
+        """Take the fleet's state and enter its epoch; `_step` does the rest. False if it has finished."""
+        trainer, division, pilot = self._trainer, self.learner.division, self.learner.pilot
+        rest(self.rounds.fleet, pilot.rest_seconds)
+        pilot.rest_seconds = 0.0
+        follower, data = Follower.start(self.rounds.fleet, self._job | self._data_job())
+        state = objects.load(data)
         snapshot.abandon_step(trainer)
         self._batches.reset()
+        self.optimization.restart()
         if division.span != state["span"]:
             # Schedules were sized for another number of steps.
             division.span = state["span"]
             trainer.strategy.setup_optimizers(trainer)
             snapshot.abandon_step(trainer)
         snapshot.restore(trainer, self.replica, state)
-        snapshot.rewind_to_epoch_start(trainer)
-        self.optimization.start()
+        self.learner.load_state(state["learner"])
         self._resumed = None
+        if state["final"]:
+            follower.close()
+            return False
+        snapshot.rewind_to_epoch_start(trainer)
+        self._joining = follower, data
+        return True
 
     def _data_job(self) -> Job:
         self._trainer.fit_loop.setup_data()
@@ -136,33 +158,57 @@ class Fit:
             for key, value in feed.describe().items()
         }
 
+    def _epoch(self, stock: Callable[[], None]) -> None:
+        self._batches.size_up()
+        stock()
+        self.learner.settle()
+
     def _step(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        trainer, learner = self._trainer, self.learner
         if self._joining is not None:
             self._step_in(fetcher)
         elif self._resumed is not None:
-            self.learner.step = self._resumed.get("step", 0)
-            self._seek(fetcher, self._resumed.get("data", []))
-            self._resumed = None
-        elif self._is_between_updates():
-            self.rounds.donor.serve(self.rounds.journal, lambda: self._job | self._data_job(), self._snapshot)
+            self._resume_here(fetcher, self._resumed)
+        elif self._can_hand_over():
+            self._serve(final=False)
+        was_stopping = trainer.should_stop
+        learner.begin_batch()
         stock(fetcher)
-        if self._trainer._logger_connector.should_update_logs:
-            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
-            for logger in self._trainer.loggers:
-                logger.log_metrics(self.learner.meter.scalars(), step=step)
+        wants_stop = trainer.should_stop
+        if learner.is_local:  # between merges the others would not know, and would wait for us
+            trainer.should_stop = was_stopping
+        learner.end_batch(self._batches.portion, wants_stop)
+        trainer.should_stop |= learner.stop
+        if trainer._logger_connector.should_update_logs:
+            scalars = learner.pilot.meter.scalars() | (self._balancer.scalars() if self._balancer else {})
+            for logger in trainer.loggers:
+                logger.log_metrics(scalars, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def _is_between_updates(self) -> bool:
+    def _resume_here(self, fetcher: Any, part: dict[str, Any]) -> None:
+        self._resumed, self.learner.step = None, part.get("step", 0)
+        self.learner.diloco.momentum = {
+            name: to_host(tensor.cpu()) for name, tensor in part.get("outer_momentum", {}).items()
+        }
+        self.learner.align()  # each machine may have loaded its own optimizer state
+        self._seek(fetcher, part.get("data", []))
+
+    def _can_hand_over(self) -> bool:
         trainer = self._trainer
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        can_hand_over = all(feed.can_hand_over for feed in self._batches.training_feeds)
-        return can_hand_over and done % trainer.accumulate_grad_batches == 0 and self.rounds.follower is None
+        is_busy = (
+            done % trainer.accumulate_grad_batches or self.learner.diloco.is_sending or self.rounds.follower
+        )
+        return not is_busy and all(feed.can_hand_over for feed in self._batches.training_feeds)
 
-    def _snapshot(self) -> Buffer:
-        with self.rounds.alone():
-            state = snapshot.take(self._trainer, self.replica)
-        state["span"], state["learner"] = self.learner.division.span, self.learner.state()
-        state["data"] = [feed.state(live=True) for feed in self._batches.training_feeds]
-        return objects.dump(state)
+    def _serve(self, *, final: bool) -> None:
+        def take() -> Buffer:
+            with self.rounds.alone():
+                state = snapshot.take(self._trainer, self.replica)
+            state |= {"final": final, "span": self.learner.division.span, "learner": self.learner.state()}
+            state["data"] = [feed.state(live=True) for feed in self._batches.training_feeds]
+            return objects.dump(state)
+
+        self.rounds.donor.serve(self.rounds.journal, lambda: self._job | self._data_job(), take)
 
     def _step_in(self, fetcher: Any) -> None:
         assert self._joining is not None
@@ -184,7 +230,7 @@ class Fit:
 
     def _dump_checkpoint(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not self.rounds.is_detached:
-            self.learner.agreement.align()
+            self.learner.align()
         return stock(*arguments, **keywords)
 
     def _should_validate(self, stock: Callable[[Any], bool], fetcher: Any) -> bool:

@@ -35,6 +35,8 @@ class Call:
         self.is_set_up = False
         self.fit: Fit | None = None
         self.checkpoints = Checkpoints(trainer.strategy, rounds)
+        rounds.may_fall_behind = trainer.state.fn == "fit"  # until its loop starts, which will catch up
+        undo.callback(setattr, rounds, "may_fall_behind", False)
         members = (
             (rounds.me,)
             if rounds.is_detached

@@ -1,13 +1,20 @@
 """The strategy for scripts that import `pytorch_lightning`, whose classes are not `lightning`'s."""
 
+from pytorch_lightning import Callback
 from pytorch_lightning.strategies import Strategy
 
+from lightning_fleet.lightning.balancer import BalancerBehaviour
 from lightning_fleet.lightning.strategy import FleetBehaviour
 
-__all__ = ["FleetStrategy"]
+__all__ = ["FleetStrategy", "ThermalBalancer"]
+
+
+class ThermalBalancer(BalancerBehaviour, Callback):  # type: ignore[misc]
+    __doc__ = BalancerBehaviour.__doc__
 
 
 class FleetStrategy(FleetBehaviour, Strategy):  # type: ignore[misc]
     """`lightning_fleet.FleetStrategy` for a `pytorch_lightning.Trainer`."""
 
     package = "pytorch_lightning"
+    balancer_class = ThermalBalancer

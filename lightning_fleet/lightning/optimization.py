@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning.batches import Batches
+from lightning_fleet.pytorch.memory import Capacity
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.training.division import Accumulation
-from lightning_fleet.training.learner import Agreed, Learner
+from lightning_fleet.training.learner import Learner
 from lightning_fleet.training.transfer import decode, encode
 
 WEIGHT_KEY = "fleet_weight"
@@ -29,17 +29,13 @@ class Optimization:
         self._accumulation = Accumulation()
         self._reported: float | None = None
         self._counted_batch = -1
-        self._agreed = Agreed(None, stop=False)
+        self._capacity = Capacity(trainer.strategy.root_device)
 
-    def start(self) -> None:
+    def restart(self) -> None:
         self._accumulation = Accumulation()
-        if any(isinstance(optimizer, LBFGS) for optimizer in self._trainer.optimizers):
-            if self._learner.settings.compression not in ("auto", "none"):
-                raise UnsupportedError(
-                    "LBFGS estimates curvature from differences between gradients, which compression would "
-                    f'swamp. Use compression="none" instead of "{self._learner.settings.compression}".'
-                )
-            self._learner.compression = "none"
+
+    def before_training_step(self) -> None:
+        self._capacity.before_forward()
 
     def after_training_step(self, output: Any) -> Any:
         self._reported = None
@@ -61,13 +57,15 @@ class Optimization:
         trainer = self._trainer
         if not trainer.training:
             return run(loss)
+        self._capacity.after_forward(self._batches.portion.count)
+        self._learner.pilot.capacity = self._capacity.samples
         factor = self._add_batch()
         is_last = not (self._is_automatic and trainer.fit_loop._should_accumulate())
         if is_last:
             self._learner.begin_backward(self._accumulation.factor, self._loss_scale)
         run(loss * factor if self._is_automatic and factor != 1 else loss)
         if is_last:
-            self._synchronize(float(loss.detach().sum()) / self._loss_scale)
+            self._synchronize(float(loss.detach().sum()) / self._loss_scale)  # waits for the device
         return None
 
     def before_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -78,10 +76,10 @@ class Optimization:
             if not self._is_automatic and any(item.has_new_gradient() for item in self._replica.parameters()):
                 self._add_batch()  # gradients that did not come through manual_backward
                 self._synchronize(0.0)
-            if self._is_automatic and self._agreed.loss is None:
+            if self._is_automatic and self._learner.loss is None:
                 return None
             if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):
-                return torch.full_like(loss, self._agreed.loss or 0.0)  # its line search must agree too
+                return torch.full_like(loss, self._learner.loss or 0.0)  # its line search must agree too
             return loss
 
         return agreed_closure
@@ -109,5 +107,5 @@ class Optimization:
 
     def _synchronize(self, loss: float) -> None:
         batches, self._accumulation = self._accumulation, Accumulation()
-        self._agreed = self._learner.synchronize(batches, loss, self._trainer.should_stop, self._loss_scale)
-        self._trainer.should_stop |= self._agreed.stop
+        self._learner.synchronize(batches, loss, self._trainer.should_stop, self._loss_scale)
+        self._trainer.should_stop |= self._learner.stop

@@ -22,6 +22,7 @@ class Seam(enum.Enum):
     EPOCH_END_REACHED = "_logger_connector.epoch_end_reached"
     EPOCH_END = "_logger_connector.on_epoch_end"
     FIT = "fit_loop.run"
+    EPOCH = "fit_loop.advance"
     STEP = "fit_loop.epoch_loop.advance"
     BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     SHOULD_VALIDATE = "fit_loop.epoch_loop._should_check_val_fx"

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lightning_fleet.collectives import OPS
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning import checkpoints
+from lightning_fleet.lightning.balancer import BalancerBehaviour
 from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.launcher import Call, Launcher
 from lightning_fleet.pytorch import elastic, objects
@@ -38,6 +39,7 @@ class FleetBehaviour(_Base):
     """Opens no socket until a Trainer runs: spawned loader workers build it again, and must not join."""
 
     package: ClassVar[str]
+    balancer_class: ClassVar[type[BalancerBehaviour]]
     strategy_name = NAME
     is_distributed = True
     local_rank = 0
@@ -125,6 +127,7 @@ class FleetBehaviour(_Base):
         return dataloader if self.call is None else self.call.batches.process(dataloader)
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        self._fit.optimization.before_training_step()
         return self._fit.optimization.after_training_step(super().training_step(*arguments, **keywords))
 
     def backward(
@@ -149,6 +152,10 @@ class FleetBehaviour(_Base):
         if self._call.fit is not None and self._trainer.training:
             closure = self._call.fit.optimization.before_step(optimizer, closure)
         return super().optimizer_step(optimizer, closure, model, **keywords)
+
+    def on_validation_start(self) -> None:
+        if self._call.fit is not None:
+            self._call.fit.learner.settle()
 
     def on_predict_end(self) -> None:
         self.barrier("the end of predict")  # so that the loss of a machine, and its predictions, is told

@@ -79,6 +79,14 @@ class Fleet:
         return self._state.view
 
     @property
+    def first_view(self) -> View | None:
+        """None on a machine that found the fleet running."""
+        return self._state.first_view
+
+    def reaches(self, peer: PeerId) -> bool:
+        return peer in self._state.reachable
+
+    @property
     def is_standing_by(self) -> bool:
         return self._state.phase is Phase.STANDBY
 
@@ -128,7 +136,7 @@ class Fleet:
         return self._view_channel
 
     def channel(self, name: str, members: Iterable[PeerId]) -> Channel:
-        """A channel that raises `PeerError` once one of `members` is lost."""
+        """A channel that raises `PeerError` once one of `members` is lost, or has left the view."""
         channel = self.mesh.channel(name)
         self._update(lambda: self._watched.update({channel: frozenset(members) - {self.me}}))
         return channel
@@ -182,7 +190,7 @@ class Fleet:
     def _loss_among(self, members: frozenset[PeerId], now: float) -> PeerError | None:
         if self.closed:
             return PeerError("This machine has left the fleet.")
-        for peer in members - self._state.reachable:
+        for peer in members:
             if self._is_lost(peer, now):
                 return PeerError(
                     f"{self.mesh.name_of(peer)} {self.fate(peer)}, and this job cannot go on without it. "
@@ -191,6 +199,8 @@ class Fleet:
         return None
 
     def _is_lost(self, peer: PeerId, now: float) -> bool:
+        if peer in self._state.reachable:
+            return self._state.peers[peer].phase is Phase.STANDBY
         if not self._state.profile.fixed:
             return True
         if goodbye := self._state.departed.get(peer):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 
 from lightning_fleet import collectives
 from lightning_fleet.collectives import Group
@@ -72,7 +73,7 @@ class _StackAll(torch.autograd.Function):
 
 def stack_all(rounds: Rounds, tensor: Tensor) -> Tensor:
     """Every member's tensor, stacked by rank. Gradients flow back to the machines that they came from."""
-    stacked: Tensor = _StackAll.apply(rounds, tensor)
+    stacked: Tensor = _StackAll.apply(rounds, tensor)  # type: ignore[no-untyped-call]
     return stacked
 
 
@@ -112,7 +113,7 @@ class ElasticProcessGroup(FleetProcessGroup):
     def launch(self, collective: Collective, inputs: Tensors, outputs: Tensors, opts: Any) -> FleetWork:
         raise _unsupported()
 
-    def send(self, *arguments: Any) -> FleetWork:  # type: ignore[override]
+    def send(self, *arguments: Any) -> FleetWork:
         raise _unsupported()
 
     recv = send  # type: ignore[assignment]
@@ -124,7 +125,7 @@ class ElasticProcessGroup(FleetProcessGroup):
             tensors, [_all_reduce(self._rounds, prepare(to_host(item)), op) for item in tensors]
         )
 
-    allreduce_coalesced = reduce = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = reduce = allreduce
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> FleetWork:  # type: ignore[override]
         array = to_host(tensors[0])
@@ -137,14 +138,14 @@ class ElasticProcessGroup(FleetProcessGroup):
         wanted = outputs[0] if outputs else []
         return _completed(wanted, self._rows(inputs[0], len(wanted)))
 
-    gather = allgather  # type: ignore[assignment]
+    gather = allgather
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> FleetWork:
         return _completed([output], [np.stack(self._rows(tensor, output.numel() // max(1, tensor.numel())))])
 
     _allgather_base = all_gather_single
 
-    def barrier(self, opts: Any = None) -> FleetWork:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> FleetWork:
         self._rounds.exchange("a barrier")
         return _completed([], [])
 
@@ -185,7 +186,7 @@ def default_group(rounds: Rounds) -> Iterator[None]:
 
     dist.Backend.register_backend(_BACKEND, create, extended_api=True, devices=list(DEVICES))
     # The real rank and size change, and come from the group. These only size torch's table of ranks.
-    dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=0, world_size=MAX_NODES)
+    dist.init_process_group(_BACKEND, store=HashStore(), rank=0, world_size=MAX_NODES)
     try:
         yield
     finally:

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_fleet.net import PeerId
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.job import Job
+
+_OF_THE_WORKERS = ("_iterator", "worker_init_fn")
 
 
 class Feed(ABC):
@@ -33,15 +34,15 @@ class Feed(ABC):
         # Spawned workers get the whole trainer when a DataModule's method is the collate function.
         return list, ()
 
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self.batches())
+
     @abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
+    def batches(self) -> Iterator[Any]: ...
 
     def describe(self) -> Job:
         """What must be the same on every machine."""
         return {}
-
-    def commit(self, contributors: tuple[PeerId, ...]) -> None:
-        """The batches begun so far have been trained on, by these machines."""
 
     @property
     def can_hand_over(self) -> bool:
@@ -56,4 +57,14 @@ class Feed(ABC):
         """Make the next iteration go on from `state`, or start afresh if no step of the epoch is done."""
 
 
-_OF_THE_WORKERS = ("_iterator", "worker_init_fn")
+class _Pass(Iterator[Any]):
+    """A generator that, like its feed, does not keep a trainer from being pickled."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()

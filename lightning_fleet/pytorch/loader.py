@@ -53,7 +53,7 @@ class SharedLoader(Feed):
         self._sampler: Any = loader.batch_sampler
         self._is_plain = type(self._sampler) is BatchSampler
         self._batches: Iterator[Any] = iter(())
-        self._ledger: Ledger | None = None
+        self.ledger: Ledger | None = None
         self._continues = False
         self.loader.generator = torch.Generator()
 
@@ -65,30 +65,42 @@ class SharedLoader(Feed):
         batches, span = len(self._sampler), self.division.span
         return batches // span if self._is_plain and self._sampler.drop_last else -(-batches // span)
 
-    def __iter__(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[Any]:
         division, me = self.division, self.division.rounds.me
         # One machine's DataLoader draws this seed before it shuffles, so draw it too and shuffle alike.
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.original.generator).item())
         self.loader.generator.manual_seed(seed + division.rounds.rank)
-        if self._ledger is None or not self._continues:
-            self._ledger = self._new_ledger()
-        ledger, shares = self._ledger, division.shares
+        if self.ledger is None or not self._continues:
+            self.ledger = self._new_ledger()
+        ledger, shares = self.ledger, division.shares
         self._continues = self._requests.is_open = False
         while ledger.step < ledger.steps:
-            shares = division.shares if self._training else shares
+            if self._training:
+                shares, ledger.even_tail = division.shares, not division.is_fixed
+                ledger.limits = dict(division.limits) if self.global_batch_size == division.batch_size else {}
             hands = ledger.deal(shares)
             batch = self._load(self._indices(hands), map(self._indices, ledger.forecast(shares)))
             self.portions.append(Portion(len(hands.get(me, ())), sum(map(len, hands.values()))))
             yield batch
 
-    def commit(self, contributors: tuple[PeerId, ...]) -> None:
-        if self._ledger is not None:
-            self._ledger.commit(contributors)
+    @property
+    def global_batch_size(self) -> int:
+        """Zero if a custom sampler composes the batches, which are then better left whole."""
+        return (
+            min(self._sampler.batch_size * self.division.span, len(self._sampler.sampler))
+            if self._is_plain
+            else 0
+        )
+
+    @property
+    def least(self) -> int:
+        is_roomy = not self._is_plain or self.global_batch_size >= _LEAST_IN_TRAINING * self.division.span
+        return _LEAST_IN_TRAINING if self._training and is_roomy else 1
 
     def state(self, *, live: bool) -> dict[str, Any]:
-        if self._ledger is None:
+        if self.ledger is None:
             return {}
-        ledger = self._ledger
+        ledger = self.ledger
         step, returned = ledger.committed
         state = {"order": _compact(ledger.order), "bounds": _compact(ledger.bounds)}
         state |= {"step": step, "returned": returned}
@@ -96,7 +108,7 @@ class SharedLoader(Feed):
 
     def load_state(self, state: dict[str, Any], steps_done: int) -> None:
         self.portions.clear()
-        self._ledger, self._continues = None, False
+        self.ledger, self._continues = None, False
         if "order" not in state:
             return
         ledger = self._ledger_for(_expand(state["order"]), _expand(state["bounds"]), state["returned"])
@@ -108,20 +120,20 @@ class SharedLoader(Feed):
         elif steps_done:
             # A loader that is shorter than its companions goes round several times in one epoch.
             ledger.skip_to(steps_done if steps_done <= ledger.steps else ledger.step)
-        self._ledger, self._continues = ledger, steps_done > 0 and ledger.step < ledger.steps
+        self.ledger, self._continues = ledger, steps_done > 0 and ledger.step < ledger.steps
 
     def _new_ledger(self) -> Ledger:
         entry = self.division.rounds.broadcast("the order of the data", lambda: objects.dump(self._draw()))
         self.division.seat(entry.members)
         order, bounds = map(_expand, objects.load(entry.results[0]))
         # Samples lost at the very end of a pass are owed to the next.
-        return self._ledger_for(order, bounds, self._ledger.returned if self._ledger else [])
+        return self._ledger_for(
+            order, bounds, list(dict.fromkeys(self.ledger.returned)) if self.ledger else []
+        )
 
     def _ledger_for(self, order: Sequence[Any], bounds: Sequence[int], returned: list[Any]) -> Ledger:
-        span = self.division.span
-        is_roomy = len(order) >= _LEAST_IN_TRAINING * (len(bounds) - 1)
-        least = _LEAST_IN_TRAINING if self._training and is_roomy else 1
-        return Ledger(order, bounds, span, least, keeps_batches=not self._is_plain, returned=returned)
+        span, keeps_batches = self.division.span, not self._is_plain
+        return Ledger(order, bounds, span, self.least, keeps_batches, returned=returned)
 
     def _draw(self) -> tuple[Any, Any]:
         if not self._is_plain:
@@ -141,7 +153,7 @@ class SharedLoader(Feed):
         return hands.get(self.division.rounds.me) or max(hands.values(), key=len)[:_LEAST_IN_TRAINING]
 
     def _load(self, indices: list[Any], forecast: Iterator[list[Any]]) -> Any:
-        """Workers load ahead on a forecast. When a change of shares proves it wrong, their work is dropped."""
+        """Workers load ahead on a forecast. If the shares change, what they loaded is dropped."""
         requests = self._requests
         if not (requests.issued and requests.issued[0] == indices):
             requests.forecast = itertools.chain([indices], forecast)
@@ -163,8 +175,8 @@ class SharedLoader(Feed):
 def _compact(keys: Sequence[Any]) -> Any:
     """Whole numbers as a tensor, which is small and which `torch.load(weights_only=True)` accepts."""
     try:
-        return torch.tensor([key.__index__() for key in keys], dtype=torch.int64)
-    except AttributeError:
+        return torch.tensor([key.__index__() for key in keys], dtype=torch.int32)
+    except (AttributeError, RuntimeError):  # other keys, or too large
         return list(keys)
 
 

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from lightning_fleet.net import Buffer
@@ -21,7 +22,7 @@ def dump(value: object) -> Buffer:
 
 
 def load(data: Buffer) -> Any:
-    return torch.load(io.BytesIO(memoryview(data)), map_location="cpu", weights_only=False)
+    return torch.load(io.BytesIO(np.frombuffer(data, np.uint8).data), map_location="cpu", weights_only=False)
 
 
 def gather(rounds: Rounds, label: str, value: T) -> list[T]:

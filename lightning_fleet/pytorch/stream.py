@@ -41,7 +41,7 @@ class Stream(Feed):
         self._resume: dict[str, Any] = {}
         self._has_ended = False
 
-    def __iter__(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[Any]:
         resume, self._resume = self._resume, {}
         self._strides, self._has_ended = list(resume.get("strides", [])), False
         self._is_common = resume.get("is_common", self._may_be_common)

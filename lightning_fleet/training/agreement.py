@@ -55,13 +55,14 @@ class Agreement:
                     log.log(logging.WARNING if is_serious else logging.INFO, _drift(is_serious, step, moved))
         self.fingerprint = _fingerprint([*self._replica.parameters(), *self._replica.buffers()], step)
 
-    def align(self, *, to_leader: bool = False) -> int:
+    def align(self, *, to_leader: bool = False, with_optimizer: bool = True) -> int:
         """Make every replica the same, bit for bit. Returns how many bytes differed."""
         if not to_leader:
             notes = self._rounds.exchange("buffers", encode(self.buffers.changes()))
             self.buffers.merge([decode(note, Changes) for note in notes], [1.0] * len(notes))
         replica = self._replica
-        variables = [*replica.parameters(), *replica.buffers(), *replica.optimizer_state()]
+        variables = [*replica.parameters(), *replica.buffers()]
+        variables += replica.optimizer_state() if with_optimizer else []
         moved = _equalise(self._rounds, variables, to_leader=to_leader)
         self.buffers.accept()
         self.fingerprint = None

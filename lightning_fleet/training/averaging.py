@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -33,7 +34,6 @@ class Contribution:
     factor: float
     tensors: dict[int, Array] = field(default_factory=dict)
     feedback: bool = False  # carry what the codec loses over to the next sum
-    loss_scale: float = 1.0
 
 
 class Averager:
@@ -41,6 +41,10 @@ class Averager:
 
     def __init__(self, sizes: Sequence[int], *, double: bool = False) -> None:
         self.buckets = lay_out(sizes)
+        self.buckets_of: defaultdict[int, list[int]] = defaultdict(list)
+        for index, bucket in enumerate(self.buckets):
+            for tensor in bucket.tensors:
+                self.buckets_of[tensor].append(index)
         self._double = double
         self._residuals: dict[int, Array] = {}
 
@@ -66,12 +70,11 @@ class Averager:
                 filled = segment.in_bucket.stop
         values[filled:] = 0
         if residual is not None:
-            values += residual if mine.loss_scale == 1 else residual * mine.loss_scale
+            values += residual
         return values
 
-    def keep_residual(self, index: int, lost: Array, loss_scale: float) -> None:
+    def keep_residual(self, index: int, lost: Array) -> None:
         if np.isfinite(lost).all():  # an overflowed step is skipped, and must leave no trace
-            lost /= loss_scale
             self._residuals[index] = lost
 
     def unpack(
@@ -143,7 +146,7 @@ class Reduction:
                 _decode(codec, payload, lost[parts[rank]], -1.0, add=True)
             for payload in received.values():
                 _decode(codec, payload, lost[parts[self.group.rank]], 1.0, add=True)
-            self._averager.keep_residual(index, lost, self._mine.loss_scale)
+            self._averager.keep_residual(index, lost)
 
     def _run(self) -> None:
         try:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.net import PeerId
 from lightning_fleet.settings import Settings
+from lightning_fleet.training.ledger import Ledger
 from lightning_fleet.training.rounds import Rounds
-from lightning_fleet.training.shares import for_members
+from lightning_fleet.training.shares import apportion_within, for_members
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,44 @@ class Division:
             )
         self.rounds = rounds
         self.span = 1 if settings.split_batches else len(members)  # loader batches in a global batch
-        self.shares = dict(zip(members, settings.shares or [1.0] * len(members), strict=False))
-        self.on_commit: list[Callable[[tuple[PeerId, ...]], None]] = []
+        self.shares: dict[PeerId, float] = dict(
+            zip(members, settings.shares or [1.0] * len(members), strict=False)
+        )
+        self.is_fixed = bool(settings.shares)
+        self.limits: dict[PeerId, float] = {}  # the most samples that each can take
+        self.batch_size = 0  # of the global batch; zero unless its shares can move
+        self.least = 1  # the smallest share worth having
+        self.ledgers: Callable[[], list[Ledger]] = list  # those of the training data
+        self._weights: Mapping[str, float] = {}
+
+    def fix(self, weights: Mapping[str, float]) -> None:
+        """Shares by machine name."""
+        self._weights, self.is_fixed = weights, True
+        self.seat(self.shares)
 
     def seat(self, members: Iterable[PeerId]) -> None:
-        self.shares = for_members(self.shares, members)
+        members, name = list(members), self.rounds.fleet.mesh.name_of
+        named = {member: self._weights[name(member)] for member in members if name(member) in self._weights}
+        self.shares = for_members(named or self.shares, members)
+
+    def counts(self) -> dict[PeerId, int]:
+        """Each member's samples in an ordinary step, where shares can move."""
+        limits = [self.limits.get(member, math.inf) for member in self.shares]
+        counts = apportion_within(self.batch_size, list(self.shares.values()), limits, self.least)
+        return dict(zip(self.shares, counts, strict=True)) if self.batch_size else {}
+
+    def fractions(self) -> dict[PeerId, float]:
+        amounts = self.counts() or self.shares
+        return {member: amount / sum(amounts.values()) for member, amount in amounts.items()}
+
+    def seal(self) -> None:
+        for ledger in self.ledgers():
+            ledger.seal()
 
     def commit(self, contributors: tuple[PeerId, ...]) -> None:
-        """All that `contributors` were dealt has been trained on. They share the batches to come."""
-        for listener in self.on_commit:
-            listener(contributors)
+        """What `contributors` held at `seal` has been trained on. They share the batches to come."""
+        for ledger in self.ledgers():
+            ledger.commit(contributors)
         self.seat(contributors)
 
 
@@ -67,6 +97,11 @@ class Accumulation:
     @property
     def weight(self) -> float:
         return sum(self._fractions) / max(1, len(self._fractions))
+
+    @property
+    def own_scale(self) -> float:
+        """What turns this machine's gradient into the mean over its own samples."""
+        return self.factor / self.weight if self.weight else 0.0
 
     def add(self, fraction: float, samples: int) -> float:
         """Note this machine's fraction of a batch. Returns the factor for its loss, which is mostly 1."""

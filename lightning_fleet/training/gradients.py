@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.membership import ViewEnded
+from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes
-from lightning_fleet.training.averaging import Averager, Contribution, Reduction
 from lightning_fleet.training.replica import Array, Parameter
-from lightning_fleet.training.rounds import Rounds
+from lightning_fleet.training.summation import Summation
 
 
 class GradientNote(Struct, frozen=True, array_like=True):
@@ -27,98 +25,80 @@ class GradientNote(Struct, frozen=True, array_like=True):
 class GradientPass:
     """Buckets leave as soon as the backward pass has finished them; `apply` writes the mean back."""
 
-    def __init__(
-        self, rounds: Rounds, parameters: Sequence[Parameter], averager: Averager, mine: Contribution
-    ) -> None:
-        self.parameters = parameters
-        self.averager = averager
-        self.mine = mine
-        self._journal = rounds.journal
-        self._began_at = rounds.journal.position
+    def __init__(self, parameters: Sequence[Parameter], summation: Summation, early: Group | None) -> None:
+        self._parameters = parameters
+        self._indices = {parameter: index for index, parameter in enumerate(parameters)}
+        self._sum = summation
+        self._staged = summation.mine.tensors
+        self._buckets = summation.averager.buckets
+        self._early = early
+        self._unfinished = [set(bucket.tensors) for bucket in self._buckets]
         self._touched: set[int] = set()
         self._spoiled = False
-        self._reduction: Reduction | None = None
-        self._unfinished: list[set[int]] = []
 
-    def overlap(self, group: Group) -> None:
-        self._reduction = self._start(group)
-        self._unfinished = [set(bucket.tensors) for bucket in self.averager.buckets]
-
-    def finished(self, tensor: int) -> None:
+    def finished(self, parameter: Parameter) -> None:
         """The backward pass has produced this gradient."""
-        self._spoiled |= tensor in self.mine.tensors
-        self._touched.add(tensor)
-        reduction = self._reduction
-        if reduction is None or reduction.group.channel.closed:
+        tensor = self._indices.get(parameter)
+        if tensor is None or self._early is None:
             return
+        self._spoiled |= tensor in self._staged
         self._stage([tensor])
-        for index, waiting in enumerate(self._unfinished):
-            if tensor in waiting:
-                waiting.remove(tensor)
-                if not waiting:
-                    with contextlib.suppress(ViewEnded):  # the round will find out, and retry
-                        reduction.offer(index)
+        for index in self._sum.averager.buckets_of[tensor]:
+            self._unfinished[index].discard(tensor)
+            if not self._unfinished[index]:
+                self._sum.offer(self._early, [index])
 
-    def note(self, group: Group, touched: Iterable[int]) -> GradientNote:
-        """Send all that is left, under a new reduction if the view has changed."""
-        self._touched.update(touched)
-        self._stage(range(len(self.parameters)))
-        if self._reduction is None or self._reduction.group is not group:
-            self._reduction = self._start(group)
-        for index in self._buckets_with(self._touched):
-            self._reduction.offer(index)
-        present = self.mine.tensors.keys() if self.mine.factor else ()
+    def note(self, group: Group) -> GradientNote:
+        """Send all that is left, or all again if the view has changed."""
+        self._touched = {index for parameter, index in self._indices.items() if parameter.has_new_gradient()}
+        self._stage(range(len(self._parameters)))
+        self._sum.offer(group, self._buckets_with(self._touched))
+        present = self._staged.keys() if self._sum.mine.factor else ()
         return GradientNote(self._bitmap(self._touched), self._bitmap(present), self._spoiled)
 
     def reduce(self, notes: Sequence[GradientNote]) -> list[Bytes]:
-        assert self._reduction is not None
-        return self._reduction.finish(self._buckets_with(self._union(note.touched for note in notes)))
+        return self._sum.finish(self._buckets_with(self._union(note.touched for note in notes)))
 
-    def apply(
-        self, view: str, notes: Sequence[GradientNote], results: Sequence[Bytes], weight: float
-    ) -> None:
-        if self._reduction is not None and self._reduction.group.channel.name == view:
-            self._reduction.feed_back()
+    def apply(self, entry: Entry, notes: Sequence[GradientNote], scale: float) -> None:
         touched = self._union(note.touched for note in notes)
         present = self._union(note.present for note in notes) & touched
-        pieces = self.averager.unpack(results, self._buckets_with(touched), self.mine.codec, weight)
         means: dict[int, Array] = {}
-        for segment, values in pieces:
+        for segment, values in self._sum.unpack(entry, self._buckets_with(touched), scale):
             if segment.tensor in present:
-                parameter = self.parameters[segment.tensor]
+                parameter = self._parameters[segment.tensor]
                 if segment.tensor not in means:
-                    own = self.mine.tensors.get(segment.tensor)
+                    own = self._staged.get(segment.tensor)
                     means[segment.tensor] = np.empty(parameter.size, values.dtype) if own is None else own
                 means[segment.tensor][segment.in_tensor] = values
                 if segment.stop == parameter.size:
                     parameter.set_gradient(means.pop(segment.tensor))
-        for tensor in (touched | self._touched) - present:
-            self.parameters[tensor].set_gradient(None)
-
-    def keep_own(self, weight: float) -> None:
-        """`apply` for a machine that is alone."""
-        scale = self.mine.factor / weight if weight else 0.0
-        for parameter in self.parameters if abs(scale - 1) > 1e-12 else ():
-            values = parameter.gradient()
-            parameter.set_gradient(None if values is None or not scale else values * scale)
-
-    def _start(self, group: Group) -> Reduction:
-        tag = str(self._began_at.rounds)
-        return Reduction(self.averager, group, tag, self.mine, lambda: self._journal.release(self._began_at))
+        for parameter, index in self._indices.items():
+            if index not in present and (index in touched or parameter.has_new_gradient()):
+                parameter.set_gradient(None)
+            parameter.accept_gradient()
 
     def _stage(self, tensors: Iterable[int]) -> None:
         for tensor in tensors:
-            if tensor not in self.mine.tensors and (values := self.parameters[tensor].gradient()) is not None:
-                self.mine.tensors[tensor] = values
+            if tensor not in self._staged and (values := self._parameters[tensor].gradient()) is not None:
+                self._staged[tensor] = values
 
     def _buckets_with(self, tensors: set[int]) -> list[int]:
-        return [index for index, bucket in enumerate(self.averager.buckets) if bucket.tensors & tensors]
+        return [index for index, bucket in enumerate(self._buckets) if not bucket.tensors.isdisjoint(tensors)]
 
     def _bitmap(self, tensors: Iterable[int]) -> bytes:
-        return sum(1 << tensor for tensor in tensors).to_bytes(-(-len(self.parameters) // 8), "little")
+        return sum(1 << tensor for tensor in tensors).to_bytes(-(-len(self._parameters) // 8), "little")
 
     def _union(self, bitmaps: Iterable[bytes]) -> set[int]:
         bits = 0
         for bitmap in bitmaps:
             bits |= int.from_bytes(bitmap, "little")
-        return {tensor for tensor in range(len(self.parameters)) if bits >> tensor & 1}
+        return {tensor for tensor in range(len(self._parameters)) if bits >> tensor & 1}
+
+
+def keep_own(parameters: Sequence[Parameter], scale: float) -> None:
+    """For a step that this machine takes by itself."""
+    for parameter in parameters:
+        if abs(scale - 1) > 1e-12:
+            values = parameter.gradient()
+            parameter.set_gradient(None if values is None or not scale else values * scale)
+        parameter.accept_gradient()

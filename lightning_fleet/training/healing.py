@@ -8,6 +8,7 @@ nothing, so it gains on the fleet, and it asks for a place in the view when it i
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import secrets
 import threading
@@ -18,7 +19,7 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.errors import PeerError, RendezvousError
+from lightning_fleet.errors import FleetError, PeerError, RendezvousError
 from lightning_fleet.membership import Entry, Fleet, Journal, Phase, Position
 from lightning_fleet.net import Buffer, Bytes, PeerId
 from lightning_fleet.terminal import log, size
@@ -30,6 +31,8 @@ _DONOR, _FOLLOWER = 0, 1
 _BACKLOG_BYTES = 512 << 20  # past this, or twice the snapshot, the fleet waits for the follower
 _CLOSE_SECONDS = 0.3  # the replay that the fleet may be asked to wait for
 _GAIN_SECONDS = 5.0  # a follower that has not gained on the fleet for this long never will
+_LAST_CALL_SECONDS = 10.0
+_POLL_SECONDS = 0.05
 
 
 class _Request(Struct, frozen=True):
@@ -44,38 +47,51 @@ class _Offer(Struct, frozen=True):
 
 
 class _Feed:
-    """One follower's stream, sent from a thread of its own."""
+    """One follower's stream, sent from a thread of its own.
 
-    def __init__(self, group: Group, offer: _Offer, snapshot: Buffer) -> None:
-        self._group = group
+    Its channel stays open when the follower goes quiet: one that only slept must find the end marked.
+    """
+
+    def __init__(self, fleet: Fleet, peer: PeerId, name: str, offer: _Offer, snapshot: Buffer) -> None:
+        self._group = Group(fleet.mesh.channel(name), [fleet.me, peer], fleet.settings.patience)
+        self._is_in_reach = functools.partial(fleet.reaches, peer)
         self._limit = max(_BACKLOG_BYTES, 2 * len(snapshot))
         self._entries: deque[Entry] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
         self.ended = False
-        threading.Thread(target=self._run, args=(offer, [snapshot]), name="fleet-donor", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(offer, [snapshot]), daemon=True)
+        self._thread.start()
 
     def offer(self, entry: Entry) -> None:
         with self._changed:
             self._entries.append(entry)
             self._bytes += _weight(entry)
             self._changed.notify_all()
-            # The sender's own deadline bounds this wait.
-            self._changed.wait_for(lambda: self._bytes <= self._limit or self.ended)
+            while self._bytes > self._limit and self._is_in_reach() and not self.ended:
+                self._changed.wait(_POLL_SECONDS)
+            if not self._is_in_reach():
+                self._entries.clear()
+                self.end()
 
     def end(self) -> None:
         with self._changed:
             self.ended = True
             self._changed.notify_all()
 
+    def await_receipt(self) -> None:
+        while self._thread.is_alive() and self._is_in_reach():
+            self._thread.join(_POLL_SECONDS)
+
     def _run(self, offer: _Offer, snapshot: list[Buffer]) -> None:
-        with contextlib.suppress(PeerError):  # a follower that goes has only itself to tell
+        with contextlib.suppress(FleetError):  # a follower that goes has only itself to tell
             self._group.send_blob(_FOLLOWER, "stream", encode(offer))
             self._group.send_blob(_FOLLOWER, "stream", snapshot.pop())
             while entry := self._next():
                 self._group.send_blob(_FOLLOWER, "stream", encode(True))
                 send_entry(self._group, _FOLLOWER, "stream", entry)
             self._group.send_blob(_FOLLOWER, "stream", encode(False))
+            self._group.receive(_FOLLOWER, "receipt")
         self._group.channel.close(PeerError("The stream has ended."))
         self.end()
 
@@ -110,20 +126,18 @@ class Donor:
         """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
         state: Buffer | None = None
         for peer in self._fleet.peers(Phase.STANDBY):
-            try:
-                request = decode(self._requests.receive([(peer, "request")], timeout=0)[2], _Request)
-            except TimeoutError:
+            request = self._latest_request(peer)
+            if request is None:
                 continue
-            group = _pair(self._fleet, request.channel, self._fleet.me, peer)
             offer, name = _Offer(job(), journal.position, journal.electorate), self._fleet.mesh.name_of(peer)
             self.release([peer])
             if found := differences(offer.job, request.job, "this machine", name):
                 log.warning(f"{name} cannot join, because its job is another: {found}.")
-                _Feed(group, offer, b"").end()
+                _Feed(self._fleet, peer, request.channel, offer, b"").end()
                 continue
             state = snapshot() if state is None else state
-            log.info(f"Sending {size(len(state))} of state to {name}; training goes on meanwhile.")
-            self._feeds[peer] = _Feed(group, offer, state)
+            log.info(f"Sending {size(len(state))} of state to {name}.")
+            self._feeds[peer] = _Feed(self._fleet, peer, request.channel, offer, state)
 
     def offer(self, entry: Entry) -> None:
         for peer, feed in list(self._feeds.items()):
@@ -136,6 +150,38 @@ class Donor:
         """End the streams to `peers` (default: to all), which then speak for themselves."""
         for peer in [peer for peer in self._feeds if peers is None or peer in peers]:
             self._feeds.pop(peer).end()
+
+    def finish(self, serve: Callable[[], None], resting: Collection[PeerId]) -> None:
+        """The job is over. See that machines outside the view, the `resting` too, get its result."""
+        for peer in resting:
+            self._requests.send(peer, "last call", timeout=self._fleet.settings.patience)
+        deadline = time.monotonic() + _LAST_CALL_SECONDS
+        serve()
+        while any(self._fleet.reaches(peer) for peer in set(resting) - self._feeds.keys()):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+            serve()
+        feeds = list(self._feeds.values())
+        self.release()
+        for feed in feeds:
+            feed.await_receipt()
+
+    def _latest_request(self, peer: PeerId) -> _Request | None:
+        request = None
+        with contextlib.suppress(TimeoutError):
+            while True:
+                request = decode(self._requests.receive([(peer, "request")], timeout=0)[2], _Request)
+        return request
+
+
+def rest(fleet: Fleet, seconds: float) -> None:
+    """Stay out of the job for a while, or until it is over."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and (running := fleet.peers(Phase.READY)):
+        with contextlib.suppress(TimeoutError):
+            fleet.mesh.channel(_REQUESTS).receive([(peer, "last call") for peer in running], timeout=1.0)
+            return
 
 
 class Follower:
@@ -153,13 +199,14 @@ class Follower:
     @classmethod
     def start(cls, fleet: Fleet, job: Job) -> tuple[Follower, Bytes]:
         """Fetch a snapshot from the most senior member, or from the next when that one goes."""
-        deadline = time.monotonic() + fleet.settings.timeout
+        deadline, patience = time.monotonic() + fleet.settings.timeout, fleet.settings.patience
         while running := fleet.wait_for(lambda: fleet.peers(Phase.READY), deadline - time.monotonic()):
             donor, name = running[0], f"{_REQUESTS}/{secrets.token_hex(8)}"
             log.info(f"Fetching the state of the running job from {fleet.mesh.name_of(donor)}.")
-            group = _pair(fleet, name, donor, fleet.me)
-            request = encode(_Request(name, job))
-            fleet.mesh.channel(_REQUESTS).send(donor, "request", request, timeout=group.patience)
+            group = Group(fleet.channel(name, [donor]), [donor, fleet.me], patience)
+            fleet.mesh.channel(_REQUESTS).send(
+                donor, "request", encode(_Request(name, job)), timeout=patience
+            )
             try:
                 offer = decode(group.receive_blob(_DONOR, "stream"), _Offer)
                 require_same(fleet, group.members, [offer.job, job])
@@ -181,9 +228,14 @@ class Follower:
                 entry = receive_entry(self._group, _DONOR, "stream")
                 self._replayed += 1
                 return entry
-        self._group.channel.close(PeerError("The stream has ended."))
+        self.close()
         self._fleet.get_ready()
         return None
+
+    def close(self) -> None:
+        with contextlib.suppress(PeerError):
+            self._group.send(_DONOR, "receipt")
+        self._group.channel.close(PeerError("The stream has ended."))
 
     def _is_as_close_as_it_gets(self, now: float) -> bool:
         if not self._replayed:  # the first step pays for loader workers and compilation
@@ -194,7 +246,3 @@ class Follower:
             self._least_lag, self._last_gain = lag, now
         replay_seconds = lag * (now - self._started) / self._replayed
         return lag <= 0 or replay_seconds < _CLOSE_SECONDS or now - self._last_gain > _GAIN_SECONDS
-
-
-def _pair(fleet: Fleet, name: str, donor: PeerId, follower: PeerId) -> Group:
-    return Group(fleet.channel(name, [donor, follower]), [donor, follower], fleet.settings.patience)

@@ -11,7 +11,7 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import printable
 
 Job = dict[str, str]
-_SHARED_SETTINGS = ("compression", "topk_ratio", "shares", "split_batches")
+_SHARED_SETTINGS = ("compression", "topk_ratio", "sync_every", "balance", "shares", "split_batches")
 _SHOWN = 3
 
 

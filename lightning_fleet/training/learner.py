@@ -1,8 +1,13 @@
-"""One machine's part in training one model: what happens between a backward pass and the optimizer."""
+"""One machine's part in training one model. A framework calls, for each batch:
+
+    begin_batch, [begin_backward, on_gradient..., synchronize,] end_batch
+
+with the bracketed calls around a backward pass that completes the gradients.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,141 +17,268 @@ from msgspec.structs import replace
 from lightning_fleet import codecs
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
-from lightning_fleet.net import Bytes
+from lightning_fleet.net import Bytes, PeerId
 from lightning_fleet.settings import Settings
 from lightning_fleet.training.agreement import Agreement, Fingerprint
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.buffers import Changes
-from lightning_fleet.training.division import Accumulation, Division
-from lightning_fleet.training.gradients import GradientNote, GradientPass
-from lightning_fleet.training.meter import Meter
+from lightning_fleet.training.diloco import Diloco
+from lightning_fleet.training.division import Accumulation, Division, Portion
+from lightning_fleet.training.gradients import GradientNote, GradientPass, keep_own
+from lightning_fleet.training.pilot import Pilot
+from lightning_fleet.training.plan import Plan
 from lightning_fleet.training.replica import Parameter, Replica
+from lightning_fleet.training.steering import Report
+from lightning_fleet.training.summation import Summation
 from lightning_fleet.training.transfer import decode, encode
 
 
 class _Note(Struct, frozen=True, array_like=True):
-    """A step's bookkeeping. It travels beside the gradients, so it costs no round trip of its own."""
+    """A round's bookkeeping. It travels beside the data, so it costs no round trip of its own."""
 
     weight: float
     samples: int
     stop: bool
-    loss: float = 0.0
-    gradients: GradientNote | None = None  # None from a machine that is alone, and keeps its own
+    report: Report
+    gradients: GradientNote | None = None  # None for a delta, and from a machine that is alone
     buffers: Changes = {}
     fingerprint: Fingerprint | None = None
 
 
-@dataclass(frozen=True)
-class Agreed:
-    loss: float | None  # None if no machine had a sample
-    stop: bool
+@dataclass
+class _Interval:
+    """The local steps behind one DiLoCo delta."""
+
+    steps: int = 0
+    weight: float = 0.0
+    samples: int = 0
 
 
 class Learner:
-    def __init__(self, division: Division, replica: Replica, settings: Settings) -> None:
+    def __init__(self, division: Division, replica: Replica, pilot: Pilot, settings: Settings) -> None:
         self.division = division
         self.rounds = division.rounds
-        self.replica = replica
-        self.settings = settings
+        self.pilot = pilot
         self.agreement = Agreement(self.rounds, replica)
-        self.meter = Meter(self.rounds)
+        self.diloco = Diloco(self.rounds)
+        self.plan = Plan()
         self.step = 0
-        self.contributors: tuple[str, ...] = ()  # to the last step
-        self.compression = "none" if settings.compression == "auto" else settings.compression
+        self.loss: float | None = None  # of the last step; None if it had no sample
+        self.stop = False  # a machine has asked to stop, and all know
+        self.contributors: tuple[PeerId, ...] = ()  # to the last round
+        self._replica = replica
+        self._topk_ratio = settings.topk_ratio
+        self._parameters: Sequence[Parameter] = ()
         self._averagers: dict[tuple[str, ...], Averager] = {}
         self._pass: GradientPass | None = None
-        self._indices: dict[Parameter, int] = {}
         self._may_overlap = True
+        self._interval, self._sent = _Interval(), _Interval()
+        self._wants_stop = self._has_stepped = False
 
-    def start(self) -> None:
-        codecs.warm_up(self._codec())
-        self.agreement.align(to_leader=True)
-        self.meter.start()
+    @property
+    def is_local(self) -> bool:
+        """Whether machines step on their own between merges."""
+        return self.plan.sync_every > 1
+
+    def start(self, choices: list[tuple[str, int]]) -> None:
+        """With equal replicas, and the (compression, sync_every) that the planner may choose from."""
+        self._trainable()
+        self._adopt(self.pilot.start(choices, self._count_values()))
+
+    def begin_batch(self) -> None:
+        self.pilot.meter.begin_batch()
+        if self.is_local and not (self._interval.steps or self.diloco.is_sending):
+            self.diloco.anchor(self._trainable())
 
     def begin_backward(self, factor: float, loss_scale: float = 1.0) -> None:
         """The coming backward pass completes the gradients, which may leave as they are finished."""
-        self._pass = None
         group = self.rounds.open_group()
-        if group is not None and group.size > 1 and self._may_overlap:
-            self._pass = self._new_pass(factor, loss_scale)
-            self._pass.overlap(group)
+        is_early = group is not None and group.size > 1 and self._may_overlap
+        self._pass = None
+        if is_early and not self.is_local:
+            self._trainable()
+            self._pass = self._new_pass(factor / loss_scale, group)
 
     def on_gradient(self, parameter: Parameter) -> None:
-        if self._pass is not None and parameter in self._indices:
-            self._pass.finished(self._indices[parameter])
+        if self._pass is not None:
+            self._pass.finished(parameter)
 
-    def synchronize(self, batches: Accumulation, loss: float, stop: bool, loss_scale: float = 1.0) -> Agreed:
-        """Replace this machine's gradients and buffers with the fleet's."""
-        gradients, self._pass = self._pass or self._new_pass(batches.factor, loss_scale), None
-        entry = self._round(gradients, _Note(batches.weight, batches.samples, stop, loss))
-        notes = [decode(note, _Note) for note in entry.notes]
-        sent = [note.gradients for note in notes if note.gradients]
-        if any(note.spoiled for note in sent):
-            # Reentrant checkpointing can add to a gradient twice in one backward pass.
-            self._may_overlap = False
-            return self.synchronize(batches, loss, stop, loss_scale)
-
-        weight = sum(note.weight for note in notes)
-        self.step += 1
-        if sent:
-            gradients.apply(entry.heading.view, sent, entry.results, 1 / weight if weight else 0.0)
-            self.agreement.buffers.merge([note.buffers for note in notes], [note.weight for note in notes])
-            step_bytes = sum(map(len, entry.results))
-            self.agreement.check([note.fingerprint for note in notes], self.step, step_bytes)
+    def synchronize(self, batches: Accumulation, loss: float, stop: bool, loss_scale: float = 1.0) -> None:
+        """Leave the gradients that the optimizer should apply."""
+        if self._pass is None:
+            self._trainable()
+        self._wants_stop |= stop
+        self.loss = loss if batches.weight else None
+        if self.is_local:
+            keep_own(self._parameters, batches.own_scale)
+            self._interval.steps += not self._has_stepped  # once, however many optimizers a batch steps
+            self._interval.weight += batches.weight
+            self._interval.samples += batches.samples
         else:
-            gradients.keep_own(weight)
-            self.rounds.journal.release(self.rounds.journal.position)  # nobody could replay it
-        for parameter in gradients.parameters:
-            parameter.accept_gradient()
-        self.contributors = entry.members
-        self.division.commit(entry.members)
-        self.meter.count_step(entry, sum(parameter.size for parameter in gradients.parameters))
-        mean_loss = sum(note.loss * note.weight for note in notes if note.weight) / weight if weight else None
-        return Agreed(mean_loss, any(note.stop for note in notes))
+            self.division.seal()
+            self._share_gradients(batches, loss_scale)
+        self.step += 1
+        self._has_stepped = True
+        self.pilot.count_step(self._count_values())
+
+    def end_batch(self, portion: Portion, stop: bool) -> None:
+        self.pilot.meter.end_batch(portion)
+        has_stepped, self._has_stepped = self._has_stepped, False
+        if self.is_local:
+            self._wants_stop |= stop
+            if has_stepped and self._interval.steps >= self.plan.sync_every:
+                self._send_delta()
+            if self.diloco.is_sending and self._interval.steps >= self.plan.delay:
+                self._merge_delta()
+        if has_stepped and not self.diloco.is_sending:
+            self._adopt(self.pilot.steer(self._count_values()) or self.plan)
+
+    def settle(self) -> None:
+        """Merge all local steps, so that the machines hold the same weights."""
+        if self.diloco.is_sending:
+            self._merge_delta()
+        if self._interval.steps:
+            self._send_delta()
+            self._merge_delta()
+        self.diloco.anchors = {}
+
+    def align(self) -> None:
+        """Make the replicas the same bit for bit. Under DiLoCo each optimizer's state is its own."""
+        self.settle()
+        self.agreement.align(with_optimizer=not self.is_local)
 
     def state(self) -> dict[str, Any]:
-        """What a machine that joins needs, beyond the replica and the data."""
-        return {"step": self.step, "shares": self.division.shares, "agreement": self.agreement.state()}
+        """What a machine that joins needs, beyond the replica and the data. No delta may be on its way."""
+        return {
+            "mine": (self.plan, self.step, self._interval.steps, self._may_overlap),
+            "diloco": (self.diloco.anchors, self.diloco.momentum),
+            "agreement": self.agreement.state(),
+            "pilot": self.pilot.state(),
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.step, self.division.shares = state["step"], state["shares"]
+        self.plan, self.step, steps, self._may_overlap = state["mine"]
+        self.diloco = Diloco(self.rounds)
+        self.diloco.anchors, self.diloco.momentum = state["diloco"]
+        self._trainable()
+        if self.diloco.anchors:
+            self.diloco.anchor(self._parameters)
         self.agreement.load_state(state["agreement"])
-        self._averagers, self._pass = {}, None
+        self.pilot.load_state(state["pilot"])
+        self._averagers, self._pass, self._interval = {}, None, _Interval(steps)
+        self.stop = self._wants_stop = self._has_stepped = False
 
-    def _round(self, gradients: GradientPass, basics: _Note) -> Entry:
-        touched = [
-            index for index, parameter in enumerate(gradients.parameters) if parameter.has_new_gradient()
-        ]
+    def _adopt(self, plan: Plan) -> None:
+        if plan == self.plan:
+            return
+        was_local = self.is_local
+        self.settle()
+        self.plan = plan
+        codecs.warm_up(self._codec())
+        if was_local != self.is_local:
+            self._averagers = {}  # a residual of gradients is not one of deltas
+            self.agreement.align(with_optimizer=was_local)
 
-        def note(group: Group) -> bytes:
+    def _share_gradients(self, batches: Accumulation, loss_scale: float) -> None:
+        gradients, self._pass = self._pass or self._new_pass(batches.factor / loss_scale, None), None
+
+        def complete(note: _Note, group: Group) -> _Note:
             if group.size == 1 and not self.rounds.donor.has_followers:
-                return encode(basics)
-            sent = gradients.note(group, touched)
+                return note
             buffers, fingerprint = self.agreement.buffers.changes(), self.agreement.fingerprint
-            return encode(replace(basics, gradients=sent, buffers=buffers, fingerprint=fingerprint))
+            return replace(note, gradients=gradients.note(group), buffers=buffers, fingerprint=fingerprint)
 
-        def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
-            sent = [note.gradients for note in (decode(note, _Note) for note in notes) if note.gradients]
+        def reduce(notes: Sequence[_Note]) -> list[Bytes]:
+            sent = [note.gradients for note in notes if note.gradients]
             return gradients.reduce(sent) if sent else []
 
-        def samples(notes: Sequence[Bytes]) -> int:
-            return sum(decode(note, _Note).samples for note in notes)
+        entry, notes = self._round("gradients", batches.weight, batches.samples, complete, reduce)
+        sent = [note.gradients for note in notes if note.gradients]
+        if any(note.spoiled for note in sent):
+            self._may_overlap = False  # reentrant checkpointing adds to a gradient twice in one pass
+            return self._share_gradients(batches, loss_scale)
+        weight = sum(note.weight for note in notes)
+        if sent:
+            gradients.apply(entry, sent, loss_scale / weight if weight else 0.0)
+        else:
+            keep_own(self._parameters, batches.own_scale)
+            self.rounds.journal.release(self.rounds.journal.position)  # nobody could replay it
+        self._commit(entry, notes)
+        if sent:
+            prints = [note.fingerprint for note in notes]
+            self.agreement.check(prints, self.step + 1, sum(map(len, entry.results)))
+        losses = [(note.report.loss or 0.0) * note.weight for note in notes if note.weight]
+        self.loss = sum(losses) / weight if weight else None
+        return None
 
-        sizes = [parameter.size for parameter in gradients.parameters]
-        return self.rounds.agree(
-            f"the gradients of {len(sizes)} tensors, {sum(sizes)} values", note, work, samples
+    def _send_delta(self) -> None:
+        self._sent, self._interval = self._interval, _Interval()
+        self.division.seal()
+        self._parameters = self.diloco.parameters
+        self.diloco.send(self._averager(), self._codec(), self._sent.weight / self.plan.sync_every)
+
+    def _merge_delta(self) -> None:
+        def complete(note: _Note, group: Group) -> _Note:
+            self.diloco.prepare(group)
+            return replace(note, buffers=self.agreement.buffers.changes())
+
+        self._parameters, weight = self.diloco.parameters, self._sent.weight / self.plan.sync_every
+        entry, notes = self._round(
+            "deltas", weight, self._sent.samples, complete, lambda _: self.diloco.reduce()
         )
+        self.diloco.merge(
+            entry,
+            sum(note.weight for note in notes),
+            is_full_interval=self._sent.steps >= self.plan.sync_every,
+            has_moved_on=self._interval.steps > 0,
+        )
+        self._commit(entry, notes)
 
-    def _new_pass(self, factor: float, loss_scale: float) -> GradientPass:
-        parameters = [parameter for parameter in self.replica.parameters() if parameter.is_trainable]
-        key = tuple(parameter.name for parameter in parameters)
+    def _round(
+        self,
+        what: str,
+        weight: float,
+        samples: int,
+        complete: Callable[[_Note, Group], _Note],
+        reduce: Callable[[Sequence[_Note]], list[Bytes]],
+    ) -> tuple[Entry, list[_Note]]:
+        def read(notes: Sequence[Bytes]) -> list[_Note]:
+            return [decode(note, _Note) for note in notes]
+
+        mine = _Note(weight, samples, self._wants_stop, self.pilot.report(self.loss))
+        with self.pilot.timing_the_wait():
+            entry = self.rounds.agree(
+                f"the {what} of {len(self._parameters)} tensors, {self._count_values()} values",
+                note=lambda group: encode(complete(mine, group)),
+                work=lambda group, tag, notes: reduce(read(notes)),
+                samples=lambda notes: sum(note.samples for note in read(notes)),
+            )
+        return entry, read(entry.notes)
+
+    def _commit(self, entry: Entry, notes: Sequence[_Note]) -> None:
+        self.agreement.buffers.merge([note.buffers for note in notes], [note.weight for note in notes])
+        self.contributors, self.stop = entry.members, any(note.stop for note in notes)
+        self._wants_stop = False
+        self.pilot.observe(dict(zip(entry.members, (note.report for note in notes), strict=True)), self.step)
+        self.division.commit(entry.members)
+
+    def _trainable(self) -> Sequence[Parameter]:
+        self._parameters = [parameter for parameter in self._replica.parameters() if parameter.is_trainable]
+        return self._parameters
+
+    def _count_values(self) -> int:
+        return sum(parameter.size for parameter in self._parameters)
+
+    def _averager(self) -> Averager:
+        key = tuple(parameter.name for parameter in self._parameters)
         if key not in self._averagers:
-            double = any(parameter.is_double for parameter in parameters)
-            self._averagers[key] = Averager([parameter.size for parameter in parameters], double=double)
-        self._indices = {parameter: index for index, parameter in enumerate(parameters)}
-        codec = self._codec()
-        mine = Contribution(codec, factor, feedback=codec.needs_feedback, loss_scale=loss_scale)
-        return GradientPass(self.rounds, parameters, self._averagers[key], mine)
+            double = any(parameter.is_double for parameter in self._parameters)
+            self._averagers[key] = Averager([parameter.size for parameter in self._parameters], double=double)
+        return self._averagers[key]
+
+    def _new_pass(self, factor: float, early: Group | None) -> GradientPass:
+        mine = Contribution(self._codec(), factor, feedback=self._codec().needs_feedback)
+        return GradientPass(self._parameters, Summation(self.rounds, self._averager(), mine), early)
 
     def _codec(self) -> codecs.Codec:
-        return codecs.codec(self.compression, codecs.warmup_ratio(self.settings.topk_ratio, self.step))
+        return codecs.codec(self.plan.compression, codecs.warmup_ratio(self._topk_ratio, self.step))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 from lightning_fleet.net import PeerId
-from lightning_fleet.training.shares import Shares, apportion
+from lightning_fleet.training.shares import Shares, apportion_within
 
 _REPAYMENT = 8  # returned samples enlarge a batch by an eighth, unless the pass is about to end
 
@@ -26,6 +27,9 @@ class Ledger:
     step: int = 0
     returned: list[Any] = field(default_factory=list)
     outstanding: dict[PeerId, list[Any]] = field(default_factory=dict)
+    sealed: dict[PeerId, int] | None = None  # how many outstanding samples the coming commit covers; else all
+    limits: Mapping[PeerId, float] = field(default_factory=dict)  # the most that a machine can take
+    even_tail: bool = False  # split a short last batch evenly, so that its shapes stay as shares move
 
     def __post_init__(self) -> None:
         self.committed = self.step, self.returned
@@ -46,13 +50,22 @@ class Ledger:
         future = copy.copy(self)
         return (future._next_hands(shares) for _ in range(self.step, self.steps))
 
+    def seal(self) -> None:
+        """What is dealt from now on belongs to the commit after the next."""
+        self.sealed = {member: len(hand) for member, hand in self.outstanding.items()}
+
     def commit(self, contributors: Collection[PeerId]) -> None:
         """Samples held by anyone else were never trained on, and will be dealt again."""
-        lost = [
-            key for member, hand in self.outstanding.items() if member not in contributors for key in hand
+        held, sealed = self.outstanding, self.sealed
+        self.returned = self.returned + [
+            key for member in held if member not in contributors for key in held[member]
         ]
-        self.returned, self.outstanding = self.returned + lost, {}
-        self.committed = self.step, self.returned
+        self.outstanding = {
+            member: hand[sealed.get(member, 0) :]
+            for member, hand in held.items()
+            if sealed is not None and member in contributors and len(hand) > sealed.get(member, 0)
+        }
+        self.sealed, self.committed = None, (self.step, self.returned)
 
     def skip_to(self, step: int) -> None:
         """Go on at `step`. What lies between was never trained on, and will be dealt later."""
@@ -76,7 +89,11 @@ class Ledger:
         ):
             counts = [stop - start for start, stop in pairwise(bounds)] + [0] * len(shares)
         else:
-            batch += owed
-            counts = apportion(len(batch), list(shares.values()), self.least)
+            is_tail = self.even_tail and len(batch) < self.bounds[min(self.span, len(self.bounds) - 1)]
+            weights = [1.0 if is_tail else weight for weight in shares.values()]
+            batch = owed + batch
+            limits = [self.limits.get(member, math.inf) for member in shares]
+            counts = apportion_within(len(batch), weights, limits, self.least)
+            self.returned = self.returned + batch[sum(counts) :]  # what no machine has room for
         cuts = pairwise(accumulate(counts, initial=0))
         return {member: batch[start:stop] for member, (start, stop) in zip(shares, cuts, strict=False)}

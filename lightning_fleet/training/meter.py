@@ -1,34 +1,52 @@
-"""Where a job's time and bytes go."""
+"""Where this machine's time and bytes go."""
 
 from __future__ import annotations
 
 import time
 
-from lightning_fleet.membership import Entry
 from lightning_fleet.terminal import count, size
+from lightning_fleet.training.division import Portion
 from lightning_fleet.training.rounds import Rounds
 
 
 class Meter:
+    """Times whole batches, from fetching to the optimizer, so validation and checkpoints do not count."""
+
     def __init__(self, rounds: Rounds) -> None:
         self._rounds = rounds
-        self.steps = 0
-        self.compute_seconds = self.wait_seconds = 0.0  # of the last step
-        self._ring_bytes = 0.0
-        self.start()
+        self.compute_seconds = self.wait_seconds = 0.0  # of the last batch
+        self._timings: list[tuple[int, float]] = []
+        self._steps = self._samples = 0
+        self._seconds = self._ring_bytes = 0.0
+        self._began = self._waited = 0.0
+        self._bytes_before = rounds.fleet.mesh.bytes_sent
 
     def start(self) -> None:
         self._bytes_before = self._rounds.fleet.mesh.bytes_sent
-        self._step_began, self._waited_before = time.perf_counter(), self._rounds.seconds_waited
 
-    def count_step(self, entry: Entry, values: int) -> None:
-        now, waited = time.perf_counter(), self._rounds.seconds_waited
-        self.wait_seconds = waited - self._waited_before
-        self.compute_seconds = now - self._step_began - self.wait_seconds
-        self._step_began, self._waited_before = now, waited
-        self.steps += 1
-        members = len(entry.members)
+    def begin_batch(self) -> None:
+        self._began, self._waited = time.perf_counter(), self._rounds.seconds_waited
+
+    def end_batch(self, portion: Portion) -> None:
+        seconds = time.perf_counter() - self._began
+        self.wait_seconds = self._rounds.seconds_waited - self._waited
+        self.compute_seconds = seconds - self.wait_seconds
+        self._timings.append((portion.count, self.compute_seconds))
+        self._samples += portion.total
+        self._seconds += seconds
+
+    def count_step(self, values: int) -> None:
+        members = len(self._rounds.members)
+        self._steps += 1
         self._ring_bytes += 4 * values * 2 * (members - 1) / members
+
+    def take_timings(self) -> list[tuple[int, float]]:
+        timings, self._timings = self._timings, []
+        return timings
+
+    @property
+    def samples_per_second(self) -> float:
+        return self._samples / self._seconds if self._seconds else 0.0
 
     @property
     def wire_bytes(self) -> int:
@@ -45,8 +63,8 @@ class Meter:
             "fleet/compression_ratio": self._ring_bytes / max(1, self.wire_bytes),
         }
 
-    def summary(self) -> str:
-        sent = f"Sent {size(self.wire_bytes)} in {count(self.steps, 'step')}"
+    def traffic(self) -> str:
+        sent = f"Sent {size(self.wire_bytes)} in {count(self._steps, 'step')}"
         saved = self._ring_bytes - self.wire_bytes
         if saved <= 0:
             return f"{sent}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Rounds:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.me = fleet.me
-        self.members: tuple[PeerId, ...] = fleet.view.members if fleet.view else ()
+        self.members: tuple[PeerId, ...] = fleet.first_view.members if fleet.first_view else ()
         self.journal = Journal(self.members)
         self.donor = Donor(fleet)
         self.follower: Follower | None = None
@@ -139,6 +140,19 @@ class Rounds:
         self.members = follower.members
         self.on_change()
 
+    def withdraw(self) -> NoReturn:
+        """Leave the view, to come back by way of a snapshot."""
+        self.donor.release()
+        self.stop_following()
+        self.fleet.stand_by()
+        self.is_between_views = False
+        raise Superseded
+
+    def stop_following(self) -> None:
+        if self.follower is not None:
+            self.follower.close()
+            self.follower = None
+
     def _replayed(self) -> Entry | None:
         entry = self.follower.next_entry() if self.follower else None
         if entry is None:
@@ -162,7 +176,7 @@ class Rounds:
 
     def _exchange(self, group: Group, tag: str, label: str, note: Buffer) -> tuple[Bytes, ...]:
         prefix = encode(label)
-        blobs = group.exchange(tag, b"".join((len(prefix).to_bytes(2, "little"), prefix, memoryview(note))))
+        blobs = group.exchange(tag, b"".join((len(prefix).to_bytes(2, "little"), prefix, bytes(note))))
         if group is self._group:
             self.journal.release(self.journal.position)
         notes = []
@@ -195,9 +209,7 @@ class Rounds:
                 log.warning(f"{shortfall} Looking for them for {max(0, deadline - time.monotonic()):.0f} s.")
             elif self.me in outcome.decision.stale:
                 log.warning(f"{self.fleet.names(outcome.decision.members)} trained on without this machine.")
-                self.donor.release()
-                self.fleet.stand_by()
-                raise Superseded
+                self.withdraw()
             else:
                 return Group(channel, outcome.decision.members, self.fleet.settings.patience), outcome.missed
         raise QuorumError(
@@ -245,9 +257,9 @@ class Rounds:
         # Leave only when the others have seen it too, or they would take it for a departure and go on.
         self.fleet.report_progress(self.journal.position.rounds + 1)
         return MismatchError(
-            f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' while "
-            f"this one is at '{ours}'. Run the same script everywhere, and call collective operations (such "
-            "as logging with sync_dist=True, or saving a checkpoint) on every machine, not only on rank 0."
+            f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' "
+            f"while this one is at '{ours}'. Run the same script everywhere, and call collective operations "
+            "(logging with sync_dist=True, saving a checkpoint) on every machine, not only on rank 0."
         )
 
 

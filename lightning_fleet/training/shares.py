@@ -31,6 +31,18 @@ def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]
     return counts
 
 
+def apportion_within(
+    total: int, weights: Sequence[float], limits: Sequence[float], least: int = 1
+) -> list[int]:
+    """`apportion`, with none above its limit. If the limits add up to less than `total`, so does this."""
+    counts = apportion(total, weights, least)
+    full = {i: int(limit) for i, limit in enumerate(limits) if counts[i] > limit}
+    rest = [0.0 if i in full else weight for i, weight in enumerate(weights)]
+    if full and any(rest):
+        counts = apportion_within(total - sum(full.values()), rest, limits, least)
+    return [full.get(i, count) for i, count in enumerate(counts)]
+
+
 def for_members(shares: Shares, members: Iterable[PeerId]) -> dict[PeerId, float]:
     """`shares` among `members`, where a new one starts with the average."""
     usual = sum(shares.values()) / len(shares) if shares else 1.0

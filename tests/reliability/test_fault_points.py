@@ -39,7 +39,7 @@ POINTS = {
     "backward": lambda module: module.net[0].weight.register_hook(die),
     "reduction": lambda module: before(Reduction, "_total", die),
     "after the commit": lambda module: before(
-        module.trainer.strategy.call.fit.learner.meter, "count_step", die
+        module.trainer.strategy.call.fit.learner.pilot, "count_step", die
     ),
     "validation": lambda module: before(module, "validation_step", die),
     "a metric's sync": lambda module: before(
@@ -92,7 +92,7 @@ def hold_totals_from(rank, module):
         del meter.count_step
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    meter = module.trainer.strategy.call.fit.learner.meter
+    meter = module.trainer.strategy.call.fit.learner.pilot.meter
     Group.send = send
     before(meter, "count_step", freeze)
 

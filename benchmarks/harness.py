@@ -1,0 +1,109 @@
+"""What the benchmarks share: running a job on a lab's hosts under any strategy, and printing a table."""
+
+import logging
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+from lightning_fleet.testing import Lab, run_fleet
+
+HOUR = 3600.0
+
+
+@dataclass
+class Run:
+    """One machine's record. Times are from the first step's start, with evaluation left out."""
+
+    times: list[float] = field(default_factory=list)
+    shares: list[int] = field(default_factory=list)
+    curve: list[tuple[int, float]] = field(default_factory=list)  # steps done, held-out loss
+    plan: str = ""
+    extra: Any = None
+
+    def step_seconds(self, skip: int = 0) -> float:
+        return (self.times[-1] - self.times[skip]) / (len(self.times) - 1 - skip)
+
+    def median_step_seconds(self, skip: int = 0) -> float:
+        return statistics.median(after - before for before, after in pairwise(self.times[skip:]))
+
+    def steps_to(self, loss: float) -> float | None:
+        """Where the curve first falls to `loss`, between two evaluations."""
+        for (step, above), (next_step, below) in pairwise(self.curve):
+            if below <= loss < above:
+                return step + (next_step - step) * (above - loss) / (above - below)
+        return None
+
+    def seconds_at(self, steps: float) -> float:
+        return self.times[round(steps) - 1]
+
+
+class Recorder(L.Callback):
+    """Keeps copies of the weights and evaluates them afterwards, so that evaluation disturbs no timing."""
+
+    def __init__(self, keep: Callable[[int], bool] = lambda step: False) -> None:
+        self.run, self.weights, self._keep, self._began = Run(), {}, keep, 0.0
+
+    def on_train_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        self._began = self._began or time.perf_counter()
+        self.run.shares.append(len(next(iter(batch.values() if isinstance(batch, dict) else batch))))
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
+        self.run.times.append(time.perf_counter() - self._began)
+        learner = getattr(getattr(getattr(trainer.strategy, "call", None), "fit", None), "learner", None)
+        self.run.plan = str(learner.plan) if learner else ""
+        if trainer.is_global_zero and self._keep(trainer.global_step):
+            self.weights[trainer.global_step] = {name: each.clone() for name, each in module.state_dict().items()}
+
+    def evaluate(self, module: Any, loss: Callable[[Any], float]) -> Run:
+        """The last point is the model that `fit` returned."""
+        if module.trainer.is_global_zero:
+            self.weights[len(self.run.times)] = {name: each.clone() for name, each in module.state_dict().items()}
+        for step, weights in sorted(self.weights.items()):
+            module.load_state_dict(weights)
+            self.run.curve.append((step, loss(module.eval())))
+        return self.run
+
+
+def trainer(strategy: str, hosts: int = 1, **options: Any) -> L.Trainer:
+    """`strategy` is "alone", "macfleet", or "ddp" with or without "+fp16" or "+powersgd"."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    chosen: Any = {"alone": "auto", "macfleet": "macfleet"}.get(strategy)
+    if strategy == "ddp+powersgd":
+        # PowerSGD's hook crashes on Gloo with more than one bucket.
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        chosen = DDPStrategy(ddp_comm_state=state, ddp_comm_hook=powerSGD_hook.powerSGD_hook, bucket_cap_mb=1000)
+    elif chosen is None:
+        chosen = DDPStrategy(ddp_comm_hook=default_hooks.fp16_compress_hook if "fp16" in strategy else None)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    nodes = 1 if strategy == "alone" else hosts
+    return L.Trainer(**{"strategy": chosen, "accelerator": "cpu", "devices": 1, "num_nodes": nodes, **quiet, **options})
+
+
+def on_hosts(function: Callable[..., Any], lab: Lab, *arguments: Any, env: dict[str, Any] | None = None) -> list[Any]:
+    """`function(index, *arguments)` on every host, with what DDP needs to find the others too."""
+    environments = [
+        {"MASTER_ADDR": lab.hosts[0].address, "MASTER_PORT": 29500, "NODE_RANK": index, "LOCAL_RANK": 0}
+        | {"GLOO_SOCKET_IFNAME": host.interfaces[0].name, **(env or {})}
+        for index, host in enumerate(lab.hosts)
+    ]
+    return run_fleet(function, len(lab.hosts), *arguments, env=environments, lab=lab, timeout=HOUR)
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    return run_fleet(function, 1, *arguments, timeout=HOUR)[0]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, a row at a time as the results come."""
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

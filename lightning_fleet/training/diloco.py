@@ -1,0 +1,86 @@
+"""DiLoCo: machines step on their own, and now and then an outer optimizer merges how far they have moved.
+
+A delta travels while training goes on, and is merged a few steps later by adding (new global weights -
+own weights when it was sent). It holds four arrays: global weights, delta, residual and 16-bit momentum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from lightning_fleet.codecs import Codec
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.membership import Entry
+from lightning_fleet.net import Bytes
+from lightning_fleet.training.averaging import Averager, Contribution
+from lightning_fleet.training.replica import Array, Parameter
+from lightning_fleet.training.rounds import Rounds
+from lightning_fleet.training.summation import Summation
+
+# Nesterov. The published momentum of 0.9 suits hundreds of steps between merges, and overshoots here.
+OUTER_RATE = 0.7
+OUTER_MOMENTUM = 0.5
+
+
+class Diloco:
+    def __init__(self, rounds: Rounds) -> None:
+        self.momentum: dict[str, Array] = {}
+        self.anchors: dict[str, Array] = {}  # the global weights; empty while the replica itself holds them
+        self._rounds = rounds
+        self.parameters: Sequence[Parameter] = ()
+        self._sum: Summation | None = None
+
+    @property
+    def is_sending(self) -> bool:
+        return self._sum is not None
+
+    def anchor(self, parameters: Sequence[Parameter]) -> None:
+        """Before a local step. Weights that have no anchor are still the same on every machine."""
+        self.parameters = parameters
+        self.anchors = {
+            item.name: self.anchors[item.name]
+            if item.name in self.anchors
+            else item.read().astype(np.float64 if item.is_double else np.float32)
+            for item in parameters
+        }
+
+    def send(self, averager: Averager, codec: Codec, factor: float) -> None:
+        deltas = {index: self.anchors[item.name] - item.read() for index, item in enumerate(self.parameters)}
+        mine = Contribution(codec, factor, deltas, feedback=codec.name != "none")
+        self._sum = Summation(self._rounds, averager, mine)
+        if (group := self._rounds.open_group()) is not None:
+            self.prepare(group)
+
+    def prepare(self, group: Group) -> None:
+        assert self._sum is not None
+        self._sum.offer(group, self._sum.everything)
+
+    def reduce(self) -> list[Bytes]:
+        assert self._sum is not None
+        return self._sum.finish(self._sum.everything)
+
+    def merge(self, entry: Entry, weight: float, *, is_full_interval: bool, has_moved_on: bool) -> None:
+        """A short interval is plainly averaged: momentum built on long ones would carry it too far."""
+        assert self._sum is not None
+        summation, self._sum = self._sum, None
+        for segment, mean in summation.unpack(entry, summation.everything, 1 / weight if weight else 0.0):
+            parameter, where = self.parameters[segment.tensor], segment.in_tensor
+            step = self._outer_step(parameter, where, mean) if is_full_interval else mean
+            self.anchors[parameter.name][where] -= step
+            correction = summation.mine.tensors[segment.tensor]
+            correction[where] -= step
+            if segment.stop == parameter.size:
+                correction += parameter.read()
+                parameter.write(correction if has_moved_on else self.anchors[parameter.name])
+
+    def _outer_step(self, parameter: Parameter, where: slice, delta: Array) -> Array:
+        if parameter.name not in self.momentum:
+            self.momentum[parameter.name] = np.zeros(parameter.size, ml_dtypes.bfloat16)
+        stored = self.momentum[parameter.name]
+        momentum = stored[where].astype(np.float32) * OUTER_MOMENTUM + delta
+        stored[where] = momentum
+        step: Array = (momentum * OUTER_MOMENTUM + delta) * OUTER_RATE
+        return step

@@ -1,0 +1,110 @@
+"""This machine's end of the steering: it measures and reports, and carries out what all have decided."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning_fleet.errors import MismatchError
+from lightning_fleet.host import Monitor
+from lightning_fleet.net import PeerId
+from lightning_fleet.training import probe
+from lightning_fleet.training.division import Division
+from lightning_fleet.training.meter import Meter
+from lightning_fleet.training.plan import Plan
+from lightning_fleet.training.planner import Planner
+from lightning_fleet.training.steering import Preferences, Report, Steering
+
+FIRST_REST_SECONDS = 60.0
+
+
+class Pilot:
+    def __init__(self, division: Division, preferences: Preferences, monitor: Monitor) -> None:
+        self.steering = Steering(preferences)
+        if preferences.weights:
+            division.fix(preferences.weights)
+        self.meter = Meter(division.rounds)
+        self.capacity: int | None = None  # samples that fit in memory, once the framework knows
+        self.uses_gpu_cores = False
+        self.rest_seconds = 0.0  # how long to stay away, once benched
+        self._division = division
+        self._rounds = division.rounds
+        self._monitor = monitor
+        self._steps = 0
+        self._wait = 0.0
+        self._has_news = False
+
+    def start(self, choices: list[tuple[str, int]], values: int) -> Plan:
+        self.steering.planner = Planner(choices)
+        plan = self._plan(values)
+        self.meter.start()
+        return plan
+
+    def count_step(self, values: int) -> None:
+        self._steps += 1
+        self.meter.count_step(values)
+
+    @contextlib.contextmanager
+    def timing_the_wait(self) -> Iterator[None]:
+        before = self._rounds.seconds_waited
+        yield
+        self._wait = self._rounds.seconds_waited - before
+
+    def report(self, loss: float | None) -> Report:
+        steps, self._steps = self._steps, 0
+        return Report(
+            timings=self.meter.take_timings(),
+            steps=steps,
+            wait=self._wait,
+            loss=loss,
+            capacity=self.capacity,
+            condition=self._monitor.condition,
+            gpu_cores=self._monitor.hardware.gpu_cores if self.uses_gpu_cores else None,
+            checksum=self.steering.checksum(self._division),
+        )
+
+    def observe(self, reports: Mapping[PeerId, Report], step: int) -> None:
+        if len({report.checksum for report in reports.values()}) > 1:
+            raise MismatchError(
+                f"{self._rounds.fleet.names(reports)} have come to different plans or shares. "
+                "Install the same version of lightning-fleet on every machine."
+            )
+        self.steering.observe(reports, self._division, step)
+        self._has_news = True
+
+    def steer(self, values: int) -> Plan | None:
+        """Between two steps, with no round under way: act on the reports."""
+        if not self._has_news:
+            return None
+        self._has_news = False
+        benched = self.steering.rebalance(self._division)
+        if benched == self._rounds.me:
+            self.rest_seconds = FIRST_REST_SECONDS * 2 ** (self.steering.benched[benched] - 1)
+            self._rounds.withdraw()
+        return self._plan(values)
+
+    def summary(self) -> str:
+        speeds = {member: self.steering.balancer.pace(member).speed or 0.0 for member in self._rounds.members}
+        fastest = max(speeds, key=speeds.__getitem__)
+        if len(speeds) == 1 or not speeds[fastest]:
+            return self.meter.traffic()
+        rate = self.meter.samples_per_second
+        return (
+            f"{self.meter.traffic()} The fleet trained on {rate:,.1f} samples a second, "
+            f"{rate / speeds[fastest]:.1f}x what its fastest member, "
+            f"{self._rounds.fleet.names([fastest])}, computes alone."
+        )
+
+    def state(self) -> tuple[Any, ...]:
+        return self.steering, self._division.shares, self._division.limits, self._has_news
+
+    def load_state(self, state: tuple[Any, ...]) -> None:
+        self.steering, self._division.shares, self._division.limits, self._has_news = state
+        self.meter.take_timings()
+
+    def _plan(self, values: int) -> Plan:
+        planner, members = self.steering.planner, self._rounds.members
+        if len(members) > 1 and planner.wants_probe(len(members)):
+            planner.measured(probe.measure(self._rounds, values), len(members))
+        return self.steering.replan(members, values) if len(members) > 1 else Plan()

@@ -1,0 +1,53 @@
+"""Measuring the network as training will load it: with every machine sending at once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.net import Bytes
+from lightning_fleet.training.plan import Network
+from lightning_fleet.training.rounds import Rounds
+from lightning_fleet.training.transfer import decode, encode
+
+_FIRST_BYTES = 128 << 10
+_MOST_BYTES = 16 << 20
+_ENOUGH_SECONDS = 0.08
+_HOPS = 4
+
+
+def measure(rounds: Rounds, values: int) -> Network:
+    """Takes a few tenths of a second, and sends little more than exact gradients of `values` would."""
+
+    def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
+        if group.size == 1:
+            return group.exchange(tag, encode(Network(1e12, 0.0, is_shared=False)))
+        latency = min(_slowest(group, tag, senders=0, size=0) for _ in range(_HOPS)) / 2
+        size = _FIRST_BYTES
+        while (seconds := _slowest(group, tag, group.size, size)) < _ENOUGH_SECONDS + 8 * latency:
+            if size >= min(_MOST_BYTES, 4 * values):
+                break
+            size *= 4 if seconds < _ENOUGH_SECONDS / 4 else 2
+        seconds = min(seconds, _slowest(group, tag, group.size, size))
+        alone = _slowest(group, tag, 1, size)
+        # On a shared channel one sender has it all to itself, and is done that much sooner.
+        network = Network(size / max(seconds - 2 * latency, seconds / 2), latency, alone < 0.7 * seconds)
+        return group.exchange(tag, encode(network))[:1]
+
+    return decode(rounds.agree("measuring the network", work=work).results[0], Network)
+
+
+def _slowest(group: Group, tag: str, senders: int, size: int) -> float:
+    """Seconds until the first `senders` have each spread `size` bytes over the others, and all know it."""
+    began = time.perf_counter()
+    if group.rank < senders:
+        for rank in group.others:
+            group.send_blob(rank, tag, bytes(size // (group.size - 1)))
+    for rank in group.others:
+        if rank < senders:
+            group.receive_blob(rank, tag)
+    if not senders:
+        group.exchange(tag, b"")
+    group.exchange(tag, b"")
+    return max(decode(note, float) for note in group.exchange(tag, encode(time.perf_counter() - began)))

@@ -1,0 +1,164 @@
+"""Turns the members' reports into the plan and the shares. Every machine runs it on the same reports."""
+
+from __future__ import annotations
+
+import logging
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from lightning_fleet.host import Condition, concerns, health
+from lightning_fleet.net import PeerId
+from lightning_fleet.terminal import log
+from lightning_fleet.training.balance import Balancer
+from lightning_fleet.training.division import Division
+from lightning_fleet.training.plan import Plan, Situation, explain
+from lightning_fleet.training.planner import Planner
+from lightning_fleet.training.watch import LossWatch
+
+_ASSUMED_STEP_SECONDS = 0.1  # for the few steps before one has been timed
+
+
+class Report(Struct, frozen=True, array_like=True):
+    """One machine's news since the last round."""
+
+    timings: list[tuple[int, float]]  # samples and seconds of compute, for each batch
+    steps: int
+    wait: float  # seconds in the last round
+    loss: float | None
+    capacity: int | None  # the most samples that its memory holds
+    condition: Condition
+    gpu_cores: int | None
+    checksum: int  # of its plan and shares
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """The user's wishes, by machine name."""
+
+    balance: bool = True
+    caps: Mapping[str, float] = field(default_factory=dict)  # the most of a global batch
+    weights: Mapping[str, float] = field(default_factory=dict)  # fixed, instead of measured
+
+
+class Steering:
+    """Holds no handle on anything, so that it can be sent to a machine that joins."""
+
+    def __init__(self, preferences: Preferences) -> None:
+        self.planner = Planner([("none", 1)])
+        self.preferences = preferences
+        self.balancer = Balancer()
+        self.health: dict[PeerId, float] = {}
+        self.benched: dict[PeerId, int] = {}  # and how often
+        self._watch = LossWatch()
+        self._reports: dict[PeerId, Report] = {}
+        self._concerns: dict[PeerId, set[str]] = {}
+        self._batches_per_step = 1.0
+        self._has_guessed = False
+
+    def checksum(self, division: Division) -> int:
+        return zlib.crc32(repr((self.planner.plan, division.shares, division.limits)).encode())
+
+    def observe(self, reports: Mapping[PeerId, Report], division: Division, step: int) -> None:
+        name, counts = division.rounds.fleet.mesh.name_of, division.counts()
+        if reports.keys() != self._reports.keys():
+            self.balancer.forget_shapes()
+        self._reports = dict(reports)
+        for member, report in reports.items():
+            pace = self.balancer.pace(member)
+            for count, seconds in report.timings:
+                if count and count == counts.get(member, count):  # not an epoch's short last batch
+                    pace.add(count, seconds)
+            self.health[member] = health(
+                report.condition, pace.speed / pace.best_speed if pace.speed else 1.0
+            )
+            self._tell_concerns(member, name(member), report.condition)
+        first = next(iter(reports.values()))
+        if first.timings and first.steps:
+            self._batches_per_step = len(first.timings) / first.steps
+        wait = min(report.wait for report in reports.values())  # more than that is waiting for a straggler
+        busy = max(sum(seconds for _, seconds in report.timings) for report in reports.values())
+        self.planner.observe(wait, busy + wait)
+        losses = {name(member): report.loss for member, report in reports.items() if report.loss is not None}
+        for warning in self._watch.observe(losses, step):
+            log.warning(warning)
+
+    def replan(self, members: tuple[PeerId, ...], values: int) -> Plan:
+        planner, before = self.planner, self.planner.plan
+        assert planner.network is not None
+        paces = [pace for pace in map(self.balancer.pace, members) if pace.speed]
+        speeds = [pace.speed or 0.0 for pace in paces]
+        is_timed = len(paces) == len(members)
+        if not is_timed and planner.is_announced:
+            return before
+        compute, strength = _ASSUMED_STEP_SECONDS, float(len(members))
+        if is_timed:
+            compute = self._batches_per_step * max(
+                pace.count / speed for pace, speed in zip(paces, speeds, strict=True)
+            )
+            strength = self._batches_per_step * sum(pace.count for pace in paces) / compute / max(speeds)
+        situation = Situation(len(members), values, compute, strength, planner.network)
+        planner.reconsider(situation, is_timed=is_timed)
+        if is_timed and (planner.plan != before or not planner.is_announced):
+            planner.is_announced = True
+            log.log(
+                logging.INFO if situation.gain(planner.plan) >= 1 else logging.WARNING,
+                explain(situation, planner.plan),
+            )
+        return planner.plan
+
+    def rebalance(self, division: Division) -> PeerId | None:
+        """Move the shares, and name a machine that should leave for a while."""
+        name, reports = division.rounds.fleet.mesh.name_of, self._reports
+        if not division.batch_size or division.shares.keys() != reports.keys():
+            return None
+        for member, report in reports.items():
+            cap = self.preferences.caps.get(name(member), math.inf) * division.batch_size
+            division.limits[member] = max(division.least, min(cap, report.capacity or math.inf))
+        if not self.preferences.balance or division.is_fixed or len(reports) == 1:
+            return None
+        counts = division.counts()
+        if not all(counts.values()) or sum(counts.values()) < division.batch_size:
+            return None
+        cores = {member: float(report.gpu_cores) for member, report in reports.items() if report.gpu_cores}
+        if not self._has_guessed and len(cores) == len(reports):
+            moved = self.balancer.split(counts, cores, division.limits, division.least)
+        else:
+            moved = self.balancer.rebalance(counts, division.limits, division.least)
+        self._has_guessed = True
+        if moved != counts:
+            division.shares = dict(moved)
+            shown = ", ".join(f"{name(member)} {count}" for member, count in moved.items())
+            log.info(f"Shares of the batch: {shown}.")
+            return None
+        return self._bench(counts, division)
+
+    def _bench(self, counts: Mapping[PeerId, int], division: Division) -> PeerId | None:
+        found = self.balancer.straggler(counts, division.least)
+        if found is None:
+            return None
+        member, seconds, without = found
+        if (
+            sum(limit for other, limit in division.limits.items() if other in counts and other != member)
+            < division.batch_size
+        ):
+            return None
+        log.warning(
+            f"{division.rounds.fleet.mesh.name_of(member)} is benched for now: its {counts[member]} samples "
+            f"take {seconds:.2g} s, and the others need {without:.2g} s for the whole batch."
+        )
+        self.benched[member] = self.benched.get(member, 0) + 1
+        self.balancer.pace(member).seconds.clear()
+        division.seat(other for other in counts if other != member)
+        return member
+
+    def _tell_concerns(self, member: PeerId, name: str, condition: Condition) -> None:
+        found = concerns(condition)
+        for concern in found:
+            if concern.key not in self._concerns.get(member, ()):
+                log.warning(f"On {name}, {concern.reason}. {concern.advice}")
+        self._concerns[member] = {concern.key for concern in found}
+        self.balancer.pace(member).loads.append(math.prod(concern.load for concern in found))

@@ -1,0 +1,47 @@
+"""A compressed sum as part of a round: begun early, and begun again in each new view until one commits."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.membership import Entry, ViewEnded
+from lightning_fleet.net import Bytes
+from lightning_fleet.training.averaging import Averager, Contribution, Reduction
+from lightning_fleet.training.layout import Segment
+from lightning_fleet.training.replica import Array
+from lightning_fleet.training.rounds import Rounds
+
+
+class Summation:
+    """Every machine creates it at the same point between two rounds, which gives it its name."""
+
+    def __init__(self, rounds: Rounds, averager: Averager, mine: Contribution) -> None:
+        self.averager = averager
+        self.mine = mine
+        self.everything = range(len(averager.buckets))
+        self._journal = rounds.journal
+        self._began_at = rounds.journal.position
+        self._attempt: Reduction | None = None
+
+    def offer(self, group: Group, buckets: Iterable[int]) -> None:
+        if self._attempt is None or self._attempt.group is not group:
+            tag = str(self._began_at.rounds)
+            self._attempt = Reduction(self.averager, group, tag, self.mine, self._release_last_result)
+        with contextlib.suppress(ViewEnded):  # the round will find out, and retry
+            for index in buckets:
+                self._attempt.offer(index)
+
+    def finish(self, buckets: Collection[int]) -> list[Bytes]:
+        assert self._attempt is not None
+        return self._attempt.finish(buckets)
+
+    def unpack(self, entry: Entry, buckets: Collection[int], scale: float) -> Iterator[tuple[Segment, Array]]:
+        """Once `entry` is committed: `scale` times the sum, piece by piece."""
+        if self._attempt is not None and self._attempt.group.channel.name == entry.heading.view:
+            self._attempt.feed_back()
+        return self.averager.unpack(entry.results, buckets, self.mine.codec, scale)
+
+    def _release_last_result(self) -> None:
+        self._journal.release(self._began_at)
