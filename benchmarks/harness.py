@@ -60,12 +60,16 @@ class Recorder(L.Callback):
         learner = getattr(getattr(getattr(trainer.strategy, "call", None), "fit", None), "learner", None)
         self.run.plan = str(learner.plan) if learner else ""
         if trainer.is_global_zero and self._keep(trainer.global_step):
-            self.weights[trainer.global_step] = {name: each.clone() for name, each in module.state_dict().items()}
+            self.weights[trainer.global_step] = {
+                name: each.clone() for name, each in module.state_dict().items()
+            }
 
     def evaluate(self, module: Any, loss: Callable[[Any], float]) -> Run:
         """The last point is the model that `fit` returned."""
         if module.trainer.is_global_zero:
-            self.weights[len(self.run.times)] = {name: each.clone() for name, each in module.state_dict().items()}
+            self.weights[len(self.run.times)] = {
+                name: each.clone() for name, each in module.state_dict().items()
+            }
         for step, weights in sorted(self.weights.items()):
             module.load_state_dict(weights)
             self.run.curve.append((step, loss(module.eval())))
@@ -80,15 +84,23 @@ def trainer(strategy: str, hosts: int = 1, **options: Any) -> L.Trainer:
     if strategy == "ddp+powersgd":
         # PowerSGD's hook crashes on Gloo with more than one bucket.
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-        chosen = DDPStrategy(ddp_comm_state=state, ddp_comm_hook=powerSGD_hook.powerSGD_hook, bucket_cap_mb=1000)
+        chosen = DDPStrategy(
+            ddp_comm_state=state, ddp_comm_hook=powerSGD_hook.powerSGD_hook, bucket_cap_mb=1000
+        )
     elif chosen is None:
         chosen = DDPStrategy(ddp_comm_hook=default_hooks.fp16_compress_hook if "fp16" in strategy else None)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     nodes = 1 if strategy == "alone" else hosts
-    return L.Trainer(**{"strategy": chosen, "accelerator": "cpu", "devices": 1, "num_nodes": nodes, **quiet, **options})
+    return L.Trainer(
+        **{"strategy": chosen, "accelerator": "cpu", "devices": 1, "num_nodes": nodes, **quiet, **options}
+    )
 
 
-def on_hosts(function: Callable[..., Any], lab: Lab, *arguments: Any, env: dict[str, Any] | None = None) -> list[Any]:
+def on_hosts(
+    function: Callable[..., Any], lab: Lab, *arguments: Any, env: dict[str, Any] | None = None
+) -> list[Any]:
     """`function(index, *arguments)` on every host, with what DDP needs to find the others too."""
     environments = [
         {"MASTER_ADDR": lab.hosts[0].address, "MASTER_PORT": 29500, "NODE_RANK": index, "LOCAL_RANK": 0}

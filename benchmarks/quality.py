@@ -32,8 +32,13 @@ def train(index: int, pickled: bytes, strategy: str, steps: int, every: int) -> 
 def smoothed(run: harness.Run) -> harness.Run:
     """A constant rate leaves the curve noisy, and a lucky dip must not count as having arrived."""
     losses = [loss for _, loss in run.curve]
-    near = [losses[max(0, i - min(2, i, len(losses) - 1 - i)) :][: 1 + 2 * min(2, i, len(losses) - 1 - i)] for i in range(len(losses))]
-    return harness.Run(curve=[(step, sum(some) / len(some)) for (step, _), some in zip(run.curve, near, strict=True)])
+    near = [
+        losses[max(0, i - min(2, i, len(losses) - 1 - i)) :][: 1 + 2 * min(2, i, len(losses) - 1 - i)]
+        for i in range(len(losses))
+    ]
+    return harness.Run(
+        curve=[(step, sum(some) / len(some)) for (step, _), some in zip(run.curve, near, strict=True)]
+    )
 
 
 def main() -> None:
@@ -44,7 +49,8 @@ def main() -> None:
     settings = [tuple(item.split("/")) for item in options.settings] if options.settings else SETTINGS
     tasks = [TASKS[name]() for name in options.tasks]
     singles = [
-        smoothed(harness.alone(train, pickle.dumps(task), "alone", LONGER * task.steps, task.steps // 8)) for task in tasks
+        smoothed(harness.alone(train, pickle.dumps(task), "alone", LONGER * task.steps, task.steps // 8))
+        for task in tasks
     ]
 
     def cell(task: Task, single: harness.Run, codec: str, interval: object) -> str:
@@ -52,7 +58,9 @@ def main() -> None:
         arguments = pickle.dumps(task), "macfleet", task.steps, task.steps
         loss = run_fleet(train, MACHINES, *arguments, env=env, timeout=harness.HOUR)[0].curve[-1][1]
         steps = single.steps_to(loss)
-        worth = f"{steps / task.steps:.1f}" if steps else f"> {LONGER}" if loss < single.curve[-1][1] else "< 0.2"
+        worth = (
+            f"{steps / task.steps:.1f}" if steps else f"> {LONGER}" if loss < single.curve[-1][1] else "< 0.2"
+        )
         return f"{loss:.3f} ({worth})"
 
     def rows():

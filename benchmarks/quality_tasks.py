@@ -79,7 +79,9 @@ def fine_tune() -> Task:
     """
     torch.manual_seed(0)
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"), key=lambda file: file.name)
-    halves = [re.findall(r"\w+|\S", "".join(file.read_text("utf-8") for file in files[half::2])) for half in (0, 1)]
+    halves = [
+        re.findall(r"\w+|\S", "".join(file.read_text("utf-8") for file in files[half::2])) for half in (0, 1)
+    ]
     ranks = {word: rank for rank, (word, _) in enumerate(Counter(halves[0] + halves[1]).most_common(15_999))}
 
     def windows(words: list[str]) -> TensorDataset:
