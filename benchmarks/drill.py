@@ -164,6 +164,10 @@ class Drill:
             machine.dump_stacks()
         raise TimeoutError(f"m{witness} did not train among {members} machines.")
 
+    def memory(self, index: int) -> list[tuple[float, int]]:
+        """The time and the resident bytes after each of its steps."""
+        return [(line["time"], line["memory"]) for line in self.lines(index) if "memory" in line]
+
     def finish(self) -> list[dict[str, Any]]:
         """Stop at the end of the epoch, and return the results of the machines that are still running."""
         running = [machine for machine in self.machines.values() if machine.exitcode is None]
@@ -187,6 +191,11 @@ def longest_stall(steps: list[Step], start: float, stop: float) -> float:
     gaps = [(after.time - before.time, before.time, after.time) for before, after in pairwise(steps)]
     ordinary = sorted(gap for gap, _, _ in gaps)[len(gaps) // 2]
     return max(gap for gap, began, ended in gaps if ended > start and began < stop) - ordinary
+
+
+def is_one_model(results: list[dict[str, Any]]) -> bool:
+    first = results[0]["weights"]
+    return all(torch.equal(result["weights"][name], first[name]) for result in results for name in first)
 
 
 def uses(steps: list[Step]) -> Counter[int]:

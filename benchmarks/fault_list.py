@@ -11,7 +11,10 @@ class Fault:
     strike: Callable[[Drill, int], object]
     undo: Callable[[Drill, int], object] | None = None  # None if the machine need not drop out at all
     seconds: float = 0.0  # how long the benchmark lets it last
-    allowed_stall: float = 2.0
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.undo is _restart
 
 
 def _on_host(action: str) -> Callable[[Drill, int], object]:
@@ -32,8 +35,8 @@ FAULTS = {
     "process killed": Fault(_on_process("kill"), _restart),
     "SIGTERM": Fault(_on_process("terminate"), _restart),
     "Ctrl-C": Fault(_on_process("interrupt"), _restart),
-    "link down": Fault(_on_host("link_down"), _on_host("link_up"), seconds=15, allowed_stall=6),
-    "frozen": Fault(_on_process("freeze"), _on_process("thaw"), seconds=30, allowed_stall=6),
-    "address changed": Fault(_on_host("change_address"), allowed_stall=6),
-    "vanished": Fault(_on_host("vanish"), _on_host("reappear"), seconds=10, allowed_stall=6),
+    "link down": Fault(_on_host("link_down"), _on_host("link_up"), seconds=15),
+    "frozen": Fault(_on_process("freeze"), _on_process("thaw"), seconds=30),
+    "address changed": Fault(_on_host("change_address")),
+    "vanished": Fault(_on_host("vanish"), _on_host("reappear"), seconds=10),
 }

@@ -1,11 +1,12 @@
 """What the benchmarks share: running a job on a lab's hosts under any strategy, and printing a table."""
 
 import logging
+import os
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -26,7 +27,6 @@ class Run:
     shares: list[int] = field(default_factory=list)
     curve: list[tuple[int, float]] = field(default_factory=list)  # steps done, held-out loss
     plan: str = ""
-    extra: Any = None
 
     def step_seconds(self, skip: int = 0) -> float:
         return (self.times[-1] - self.times[skip]) / (len(self.times) - 1 - skip)
@@ -43,6 +43,15 @@ class Run:
 
     def seconds_at(self, steps: float) -> float:
         return self.times[round(steps) - 1]
+
+    def smoothed(self) -> "Run":
+        """A constant rate leaves the curve noisy, and a lucky dip must not count as having arrived."""
+        curve = []
+        for index, (step, _) in enumerate(self.curve):
+            reach = min(2, index, len(self.curve) - 1 - index)
+            near = self.curve[index - reach : index + reach + 1]
+            curve.append((step, statistics.fmean(loss for _, loss in near)))
+        return replace(self, curve=curve)
 
 
 class Recorder(L.Callback):
@@ -108,6 +117,12 @@ def on_hosts(
         for index, host in enumerate(lab.hosts)
     ]
     return run_fleet(function, len(lab.hosts), *arguments, env=environments, lab=lab, timeout=HOUR)
+
+
+def keep_to_core(index: int) -> None:
+    """For real compute: a host gets one core, for its network threads too."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[index % len(cores)]})
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:

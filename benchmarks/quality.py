@@ -14,7 +14,7 @@ from benchmarks.quality_tasks import TASKS, Task
 from lightning_fleet.testing import run_fleet
 
 MACHINES = 4
-LONGER = 5  # times the steps, for the one machine
+LONGER = 4  # times the steps, for the one machine
 SETTINGS = [
     *((codec, 1) for codec in ("none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")),
     *(("2bit", steps) for steps in (5, 10, 20)),
@@ -29,18 +29,6 @@ def train(index: int, pickled: bytes, strategy: str, steps: int, every: int) -> 
     return recorder.evaluate(task.model, task.held_out_loss)
 
 
-def smoothed(run: harness.Run) -> harness.Run:
-    """A constant rate leaves the curve noisy, and a lucky dip must not count as having arrived."""
-    losses = [loss for _, loss in run.curve]
-    near = [
-        losses[max(0, i - min(2, i, len(losses) - 1 - i)) :][: 1 + 2 * min(2, i, len(losses) - 1 - i)]
-        for i in range(len(losses))
-    ]
-    return harness.Run(
-        curve=[(step, sum(some) / len(some)) for (step, _), some in zip(run.curve, near, strict=True)]
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
@@ -49,7 +37,7 @@ def main() -> None:
     settings = [tuple(item.split("/")) for item in options.settings] if options.settings else SETTINGS
     tasks = [TASKS[name]() for name in options.tasks]
     singles = [
-        smoothed(harness.alone(train, pickle.dumps(task), "alone", LONGER * task.steps, task.steps // 8))
+        harness.alone(train, pickle.dumps(task), "alone", LONGER * task.steps, task.steps // 8).smoothed()
         for task in tasks
     ]
 

@@ -34,7 +34,7 @@ class RoomJob(LanguageModel):
         began = time.perf_counter()
         loss = super().training_step(batch)
         if seconds:
-            _wait_until(began + FORWARD_SHARE * seconds)
+            wait_until(began + FORWARD_SHARE * seconds)
             _stretch_backward(self, loss, (1 - FORWARD_SHARE) * seconds)
         return loss
 
@@ -76,7 +76,7 @@ def _stretch_backward(model: nn.Module, loss: torch.Tensor, seconds: float) -> N
     def hold(gradient: torch.Tensor) -> None:
         nonlocal deadline
         deadline += seconds_per_value * gradient.numel()
-        _wait_until(deadline)
+        wait_until(deadline)
 
     def end() -> None:
         for hook in hooks:
@@ -85,6 +85,6 @@ def _stretch_backward(model: nn.Module, loss: torch.Tensor, seconds: float) -> N
     loss.register_hook(begin)
 
 
-def _wait_until(deadline: float) -> None:
+def wait_until(deadline: float) -> None:
     if (remaining := deadline - time.perf_counter()) > 0:
         time.sleep(remaining)

@@ -21,7 +21,7 @@ from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.terminal import count, log
-from lightning_fleet.training.healing import Follower, rest
+from lightning_fleet.training.healing import Follower, Held, rest
 from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
 from lightning_fleet.training.pilot import Pilot
@@ -130,7 +130,8 @@ class Fit:
         trainer, division, pilot = self._trainer, self.learner.division, self.learner.pilot
         rest(self.rounds.fleet, pilot.rest_seconds)
         pilot.rest_seconds = 0.0
-        follower, data = Follower.start(self.rounds.fleet, self._job | self._data_job())
+        job, held = self._job | self._data_job(), snapshot.holdings(self.replica)
+        follower, data = Follower.start(self.rounds.fleet, job, held)
         state = objects.load(data)
         snapshot.abandon_step(trainer)
         self._batches.reset()
@@ -201,9 +202,9 @@ class Fit:
         return not is_busy and all(feed.can_hand_over for feed in self._batches.training_feeds)
 
     def _serve(self, *, final: bool) -> None:
-        def take() -> Buffer:
+        def take(held: Held) -> Buffer:
             with self.rounds.alone():
-                state = snapshot.take(self._trainer, self.replica)
+                state = snapshot.take(self._trainer, self.replica, held)
             state |= {"final": final, "span": self.learner.division.span, "learner": self.learner.state()}
             state["data"] = [feed.state(live=True) for feed in self._batches.training_feeds]
             return objects.dump(state)

@@ -9,17 +9,31 @@ from torchmetrics import Metric
 from lightning_fleet.lightning import checkpoints
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
+from lightning_fleet.training.agreement import digest
+from lightning_fleet.training.healing import Held
 
 Snapshot = dict[str, Any]
 
 
-def take(trainer: Any, replica: TorchReplica) -> Snapshot:
+def holdings(replica: TorchReplica) -> Held:
+    return frozenset(digest(parameter) for parameter in replica.parameters() if not parameter.is_trainable)
+
+
+def take(trainer: Any, replica: TorchReplica, held: Held) -> Snapshot:
     """Lightning's checkpoint, with what it leaves out because a resumed run builds it afresh."""
     module, parameters = trainer.lightning_module, replica.parameters()
     names = {id(parameter.tensor): parameter.name for parameter in parameters}
     pending = () if module.automatic_optimization else parameters  # the user may be accumulating
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+    matching = {id(item.tensor) for item in parameters if not item.is_trainable and digest(item) in held}
+    omitted = [
+        name
+        for name, tensor in module.named_parameters(remove_duplicate=False)
+        if id(tensor) in matching and checkpoint["state_dict"].pop(name, None) is not None
+    ]
     return {
-        "checkpoint": trainer._checkpoint_connector.dump_checkpoint(False),
+        "checkpoint": checkpoint,
+        "omitted": omitted,
         "folders": checkpoints.folders(trainer),
         "should_stop": trainer.should_stop,
         "trainable": {parameter.name for parameter in parameters if parameter.tensor.requires_grad},
@@ -41,6 +55,7 @@ def restore(trainer: Any, replica: TorchReplica, snapshot: Snapshot) -> None:
     for optimizer, groups in zip(trainer.optimizers, snapshot["groups"], strict=True):
         optimizer.param_groups = [{"params": [parameters[name].tensor for name in group]} for group in groups]
     checkpoints.move_paths(snapshot["checkpoint"], snapshot["folders"], checkpoints.folders(trainer))
+    snapshot["checkpoint"]["state_dict"] |= {name: module.get_parameter(name) for name in snapshot["omitted"]}
     connector._loaded_checkpoint = snapshot["checkpoint"]
     connector.restore_model()
     connector.restore_datamodule()

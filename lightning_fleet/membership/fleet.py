@@ -45,6 +45,7 @@ class Fleet:
         self._view_channel: tuple[View, Channel] | None = None
         self._watched: dict[Channel, frozenset[PeerId]] = {}
         self._gone: set[PeerId] = set()
+        self._fatal_loss: str | None = None
         self._pid = os.getpid()
 
     def open(self) -> None:
@@ -65,6 +66,7 @@ class Fleet:
         if self.closed or os.getpid() != self._pid:
             return
         atexit.unregister(self._close_at_exit)
+        reason = reason or self._fatal_loss  # or those who hear of our leaving first would blame us
         try:
             self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
         finally:
@@ -183,6 +185,8 @@ class Fleet:
         for channel, members in list(self._watched.items()):
             if not channel.closed and (error := self._loss_among(members, now)):
                 channel.close(error)
+                if self._state.profile.fixed:
+                    self._fatal_loss = self._fatal_loss or describe(error)
             if channel.closed:
                 del self._watched[channel]
         self._changed.notify_all()
@@ -190,7 +194,7 @@ class Fleet:
     def _loss_among(self, members: frozenset[PeerId], now: float) -> PeerError | None:
         if self.closed:
             return PeerError("This machine has left the fleet.")
-        for peer in members:
+        for peer in sorted(members, key=self._state.departed.__contains__):  # a crash makes others leave
             if self._is_lost(peer, now):
                 return PeerError(
                     f"{self.mesh.name_of(peer)} {self.fate(peer)}, and this job cannot go on without it. "

@@ -76,6 +76,13 @@ class Agreement:
         self.buffers.accept()
 
 
+def digest(variable: Variable) -> bytes:
+    """Of its name and its values."""
+    hashed = hashlib.sha256(variable.name.encode())
+    hashed.update(variable.read().view(np.uint8).data)
+    return hashed.digest()[:16]
+
+
 def _drift(is_serious: bool, step: int, moved: int) -> str:
     cause = (
         "by more than rounding. Look for code that changes weights or learning rates on some machines only"
@@ -116,8 +123,8 @@ def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool)
     def note(group: Group) -> bytes:
         if group.size == 1 and not rounds.donor.has_followers:
             return encode(_Inventory({}, []))
-        digests = [hashlib.sha256(item.read().view(np.uint8).data).digest()[:16] for item in variables]
-        return encode(_Inventory({item.name: f"{item.size} values" for item in variables}, digests))
+        sizes = {item.name: f"{item.size} values" for item in variables}
+        return encode(_Inventory(sizes, list(map(digest, variables))))
 
     def differing(members: Sequence[str], notes: Sequence[Bytes]) -> tuple[int, list[Variable]]:
         inventories = [decode(item, _Inventory) for item in notes]

@@ -34,10 +34,13 @@ _GAIN_SECONDS = 5.0  # a follower that has not gained on the fleet for this long
 _LAST_CALL_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
+Held = frozenset[bytes]  # digests of the frozen weights that a follower has, and need not be sent
+
 
 class _Request(Struct, frozen=True):
     channel: str
     job: Job
+    held: Held
 
 
 class _Offer(Struct, frozen=True):
@@ -122,9 +125,9 @@ class Donor:
     def has_followers(self) -> bool:
         return bool(self._feeds)
 
-    def serve(self, journal: Journal, job: Callable[[], Job], snapshot: Callable[[], Buffer]) -> None:
+    def serve(self, journal: Journal, job: Callable[[], Job], snapshot: Callable[[Held], Buffer]) -> None:
         """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
-        state: Buffer | None = None
+        states: dict[Held, Buffer] = {}
         for peer in self._fleet.peers(Phase.STANDBY):
             request = self._latest_request(peer)
             if request is None:
@@ -135,7 +138,9 @@ class Donor:
                 log.warning(f"{name} cannot join, because its job is another: {found}.")
                 _Feed(self._fleet, peer, request.channel, offer, b"").end()
                 continue
-            state = snapshot() if state is None else state
+            if request.held not in states:
+                states[request.held] = snapshot(request.held)
+            state = states[request.held]
             log.info(f"Sending {size(len(state))} of state to {name}.")
             self._feeds[peer] = _Feed(self._fleet, peer, request.channel, offer, state)
 
@@ -197,7 +202,7 @@ class Follower:
         self._least_lag, self._last_gain = math.inf, 0.0
 
     @classmethod
-    def start(cls, fleet: Fleet, job: Job) -> tuple[Follower, Bytes]:
+    def start(cls, fleet: Fleet, job: Job, held: Held) -> tuple[Follower, Bytes]:
         """Fetch a snapshot from the most senior member, or from the next when that one goes."""
         deadline, patience = time.monotonic() + fleet.settings.timeout, fleet.settings.patience
         while running := fleet.wait_for(lambda: fleet.peers(Phase.READY), deadline - time.monotonic()):
@@ -205,7 +210,7 @@ class Follower:
             log.info(f"Fetching the state of the running job from {fleet.mesh.name_of(donor)}.")
             group = Group(fleet.channel(name, [donor]), [donor, fleet.me], patience)
             fleet.mesh.channel(_REQUESTS).send(
-                donor, "request", encode(_Request(name, job)), timeout=patience
+                donor, "request", encode(_Request(name, job, held)), timeout=patience
             )
             try:
                 offer = decode(group.receive_blob(_DONOR, "stream"), _Offer)

@@ -1,5 +1,7 @@
 """A small regression job, and the comparison of a fleet with one machine."""
 
+import re
+
 import lightning as L
 import torch
 from torch import nn
@@ -55,6 +57,10 @@ def trainer(strategy="macfleet", **options):
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     return L.Trainer(**{"strategy": strategy, "accelerator": "cpu", "max_epochs": 2, **quiet, **options})
+
+
+def plans(output):
+    return re.findall(r"Plan: (.*?)\. ", output)
 
 
 def assert_one_model(states):

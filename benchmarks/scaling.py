@@ -1,0 +1,106 @@
+"""Bytes, time and memory as the fleet and the model grow: python -m benchmarks.scaling
+
+The model does next to no arithmetic, so a step is mostly synchronisation. Links are uncapped.
+"""
+
+import argparse
+import resource
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks import harness
+from lightning_fleet import codecs
+from lightning_fleet.testing import Lab
+
+TENSOR_VALUES = 1_000_000
+WARM_STEPS, MEASURED_STEPS = 2, 3
+MEMORY_MILLIONS = 200
+
+
+class Weights(L.LightningModule):
+    def __init__(self, millions: int) -> None:
+        super().__init__()
+        pattern = torch.randn(TENSOR_VALUES, generator=torch.Generator().manual_seed(0))
+        self.weights = nn.ParameterList(pattern.clone() for _ in range(millions))
+        self.sent: list[int] = []
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.sent.append(psutil.net_io_counters().bytes_sent)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        direction = torch.randn(TENSOR_VALUES)
+        return torch.stack([weight.dot(direction) for weight in self.weights]).sum()
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+
+def train(index: int, strategy: str, millions: int, steps: int) -> tuple[float, float, int]:
+    """A step's seconds and bytes by the interface's counter, and the peak of resident memory."""
+    model, recorder = Weights(millions), harness.Recorder()
+    trainer = harness.trainer(strategy, max_steps=steps, callbacks=[recorder])
+    trainer.fit(model, DataLoader([[0.0]] * 10_000, 2))
+    sent = (model.sent[-1] - model.sent[WARM_STEPS - 1]) / (steps - WARM_STEPS)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return recorder.run.median_step_seconds(WARM_STEPS - 1), sent, peak
+
+
+def fleet(
+    members: int, millions: int, codec: str, every: int = 1, steps: int = WARM_STEPS + MEASURED_STEPS
+) -> Any:
+    env = {"MACFLEET_COMPRESSION": codec, "MACFLEET_SYNC_EVERY": every, "MACFLEET_BALANCE": "off"}
+    with Lab(members) as lab:
+        seconds, sent, peaks = zip(
+            *harness.on_hosts(train, lab, "macfleet", millions, steps, env=env), strict=True
+        )
+    return max(seconds), sum(sent) / members, max(peaks)
+
+
+def by_members() -> Iterator[list[object]]:
+    for members in (2, 4, 8, 16):
+        cells = []
+        for codec in ("none", "2bit"):
+            payload = len(codecs.codec(codec).encode(torch.randn(4 * TENSOR_VALUES).numpy(), 0))
+            sent = fleet(members, 4, codec)[1]
+            cells.append(f"{sent / 1e6:.2f} MB ({sent / (payload * 2 * (members - 1) / members):.2f}x)")
+        yield [members, *cells]
+
+
+def by_size() -> Iterator[list[object]]:
+    for millions in (1, 10, 100, 500):
+        seconds = fleet(2, millions, "2bit")[0]
+        yield [f"{millions}M", f"{seconds:.3f} s", f"{seconds / millions * 1e3:.1f} ms"]
+
+
+def memory() -> Iterator[list[object]]:
+    plain = harness.alone(train, "alone", MEMORY_MILLIONS, 3)[2]
+    for name, codec, every in (("exact", "none", 1), ("2bit", "2bit", 1), ("DiLoCo, 2bit", "2bit", 2)):
+        extra = fleet(2, MEMORY_MILLIONS, codec, every, steps=3 * every + 1)[2] - plain
+        yield [name, f"{extra / 1e6:,.0f} MB", f"{extra / (4 * MEMORY_MILLIONS * TENSOR_VALUES):.2f}x"]
+
+
+TABLES = {
+    "members": (["Members, 4M parameters", "Exact, sent in a step (of 2(N-1)/N)", "2bit"], by_members),
+    "size": (["Parameters, 2 members, 2bit", "A step", "For each million"], by_size),
+    "memory": (
+        [f"{MEMORY_MILLIONS}M parameters, 2 members", "Peak above plain Lightning", "Of the gradients"],
+        memory,
+    ),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    for header, rows in map(TABLES.get, parser.parse_args().tables):
+        harness.print_table(header, rows())
+
+
+if __name__ == "__main__":
+    main()

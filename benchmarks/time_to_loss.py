@@ -1,0 +1,139 @@
+"""The headline: time to the held-out loss that one machine reaches in 1,800 steps.
+
+    python -m benchmarks.time_to_loss [--plot docs/time_to_loss.png]
+
+The fleet and PowerSGD run from start to end. Waits and links do not change what one machine or exact DDP
+learns in a step, so their curves come from runs without waits, and their step times from short runs with
+them. Weights are kept and evaluated afterwards, and curves are smoothed over five evaluations.
+"""
+
+import argparse
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from matplotlib.figure import Figure
+
+from benchmarks import harness, room
+from lightning_fleet.testing import Lab
+
+TARGET_STEPS, SINGLE_STEPS, EXACT_STEPS = 1800, 1950, 700
+SKIPPED_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Contender:
+    strategy: str
+    steps: int
+    every: int = 0  # steps between evaluations; without them, it takes the exact curve
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    hosts: int
+    mbit: int
+    shared: bool
+    seconds_per_sample: float
+    contenders: dict[str, Contender]
+
+
+SCENES = {
+    "wifi": Scene(
+        "4 hosts, shared 100 Mbit/s, stand-in compute", 4, 100, True, room.SECONDS_PER_SAMPLE,
+        {
+            "macfleet": Contender("macfleet", 850, 50),
+            "DDP": Contender("ddp", 6),
+            "DDP, fp16 hook": Contender("ddp+fp16", 7),
+            "DDP, PowerSGD rank 4": Contender("ddp+powersgd", 200, 50),
+        },
+    ),
+    "switched": Scene(
+        "4 hosts, switched 1 Gbit/s, stand-in compute", 4, 1000, False, room.SECONDS_PER_SAMPLE,
+        {"macfleet": Contender("macfleet", 700, 50), "DDP": Contender("ddp", 20)},
+    ),
+    "real": Scene(
+        "2 hosts, shared 100 Mbit/s, real compute on one core each", 2, 100, True, 0.0,
+        {"macfleet": Contender("macfleet", 1400, 100)},
+    ),
+}  # fmt: skip
+
+
+def train(index: int, who: Contender, hosts: int, seconds_per_sample: float, batches: int = 1) -> harness.Run:
+    if not seconds_per_sample and hosts > 1:
+        harness.keep_to_core(index)
+    model = room.RoomJob(seconds_per_sample)
+    recorder = harness.Recorder(lambda step: who.every > 0 and step % who.every == 0)
+    trainer = harness.trainer(who.strategy, hosts, max_steps=who.steps, callbacks=[recorder])
+    trainer.fit(model, room.train_loader(batches * room.BATCH_SIZE))
+    return recorder.evaluate(model, room.held_out_loss).smoothed() if who.every else recorder.run
+
+
+def paced(curve: harness.Run, timed: harness.Run) -> harness.Run:
+    """One run's learning at another's speed."""
+    seconds = timed.step_seconds(SKIPPED_STEPS)
+    return replace(curve, times=[seconds * (step + 1) for step in range(len(curve.times))])
+
+
+def race(scene: Scene, single: harness.Run, exact: harness.Run) -> dict[str, harness.Run]:
+    timing = Contender("alone", 30 if scene.seconds_per_sample else 300)
+    runs = {"One machine": paced(single, harness.alone(train, timing, 1, scene.seconds_per_sample))}
+    for name, who in scene.contenders.items():
+        with Lab(scene.hosts, mbit=scene.mbit, shared=scene.shared) as lab:
+            run = harness.on_hosts(train, lab, who, scene.hosts, scene.seconds_per_sample)[0]
+        runs[name] = run if who.every else paced(exact, run)
+    return runs
+
+
+def rows(runs: dict[str, harness.Run]) -> Iterator[list[str]]:
+    single = runs["One machine"]
+    for name, run in runs.items():
+        # One that never got there is judged at the best loss that it did reach.
+        loss = max(dict(single.curve)[TARGET_STEPS], min(loss for _, loss in run.curve))
+        steps = run.steps_to(loss)
+        seconds = run.seconds_at(steps)
+        yield [
+            f"{name}: {run.plan}" if run.plan else name,
+            f"{seconds / steps:.3f} s",
+            f"{loss:.3f}",
+            f"{steps:,.0f}",
+            f"{seconds:,.0f} s",
+            f"{single.seconds_at(single.steps_to(loss)) / seconds:.2f}x",
+        ]
+
+
+def plot(races: dict[str, dict[str, harness.Run]], path: str) -> None:
+    figure = Figure(figsize=(4.6 * len(races), 3.6), layout="constrained")
+    for axes, (title, runs) in zip(
+        figure.subplots(1, len(races), squeeze=False)[0], races.items(), strict=True
+    ):
+        for name, run in runs.items():
+            points = [(run.seconds_at(step), loss) for step, loss in run.curve]
+            axes.plot(*zip(*points, strict=True), label=name, linewidth=2.5 if name == "macfleet" else 1.2)
+        axes.axhline(dict(runs["One machine"].curve)[TARGET_STEPS], color="grey", linestyle=":")
+        axes.set(xlim=(0, runs["One machine"].times[-1]), xlabel="Seconds", ylabel="Held-out loss")
+        axes.set_title(f"{title}\n(emulated links)", fontsize=9)
+        axes.legend(fontsize=8)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    parser.add_argument("--plot", help="a PNG file to write")
+    options = parser.parse_args()
+    with ThreadPoolExecutor() as pool:  # untimed, so they may share the machine
+        single = pool.submit(harness.alone, train, Contender("alone", SINGLE_STEPS, 75), 1, 0.0)
+        exact = pool.submit(harness.alone, train, Contender("alone", EXACT_STEPS, 50), 1, 0.0, room.HOSTS)
+    races = {}
+    for scene in map(SCENES.get, options.scenes):
+        races[scene.title] = race(scene, single.result(), exact.result())
+        harness.print_table(
+            [scene.title, "A step", "Loss", "Steps", "Time", "Sooner"], rows(races[scene.title])
+        )
+    if options.plot:
+        plot(races, options.plot)
+
+
+if __name__ == "__main__":
+    main()

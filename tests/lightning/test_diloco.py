@@ -1,0 +1,129 @@
+"""Local steps between merges."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from lightning_fleet.testing import run_fleet
+from lightning_fleet.training.diloco import OUTER_MOMENTUM, OUTER_RATE
+from tests.lightning.parts import Regression, assert_one_model, dataset, loader, trainer
+
+
+def local(steps, compression="2bit"):
+    return {"MACFLEET_SYNC_EVERY": steps, "MACFLEET_COMPRESSION": compression, "MACFLEET_BALANCE": "off"}
+
+
+def fit(index, steps, width=96):
+    module = Regression(width, seed=index)
+    fitting = trainer(max_steps=steps, max_epochs=-1)
+    fitting.fit(module, loader(8, 800))
+    return module.state_dict(), fitting.strategy.call.fit.learner.pilot.meter.wire_bytes
+
+
+def by_hand(steps, every):
+    """Two machines. Each merge lands a step late, and the last, short interval is plainly averaged."""
+    first, data = Regression(), dataset(800)
+    modules = [first, copy.deepcopy(first)]
+    optimizers = [module.configure_optimizers() for module in modules]
+
+    def weights():
+        return torch.stack([parameters_to_vector(module.parameters()).detach() for module in modules])
+
+    anchor, momentum, corrections = weights()[0], 0, None
+    for step in range(steps):
+        for index, (module, optimizer) in enumerate(zip(modules, optimizers, strict=True)):
+            optimizer.zero_grad()
+            module.loss(data[16 * step + 8 * index : 16 * step + 8 * index + 8]).backward()
+            optimizer.step()
+        if corrections is not None:
+            for module, merged in zip(modules, weights() + corrections, strict=True):
+                vector_to_parameters(merged, module.parameters())
+            corrections = None
+        if (step + 1) % every == 0:
+            delta = anchor - weights().mean(0)
+            momentum = momentum * OUTER_MOMENTUM + delta
+            anchor = anchor - OUTER_RATE * (momentum * OUTER_MOMENTUM + delta)
+            momentum, corrections = momentum.bfloat16().float(), anchor - weights()
+    vector_to_parameters(weights().mean(0), first.parameters())
+    return first.state_dict()
+
+
+def test_it_is_nesterov_on_the_mean_delta_merged_a_step_late():
+    states = [state for state, _ in run_fleet(fit, 2, 14, env=local(3, "none"))]
+    assert_one_model(states)
+    torch.testing.assert_close(states[0], by_hand(14, every=3), rtol=0, atol=2e-4)
+
+
+def test_quantised_deltas_learn_on_a_sliver_of_the_bytes():
+    states, sent = zip(*run_fleet(fit, 3, 150, 512, env=local(10)), strict=True)
+    assert_one_model(states)
+    module, held_out = Regression(512), dataset(500, seed=1).tensors
+    before = module.loss(held_out)
+    module.load_state_dict(states[0])
+    assert module.loss(held_out) < 0.8 * before
+    ring = 150 * 4 * sum(each.numel() for each in module.parameters()) * 4 / 3
+    assert max(sent) < ring / 70
+
+
+def fit_and_validate(index):
+    seen = []
+
+    class Watched(Regression):
+        def on_validation_batch_start(self, *_):
+            seen.append(self.head.weight.clone())
+
+    module = Watched()
+    module.net.insert(1, nn.BatchNorm1d(96))
+    trainer(val_check_interval=7, accumulate_grad_batches=2).fit(module, loader(4, 200), loader(50))
+    return {"validated": torch.stack(seen), **module.state_dict()}
+
+
+def test_validation_sees_one_model_whatever_the_interval():
+    assert_one_model(run_fleet(fit_and_validate, 2, env=local(3)))
+
+
+def save_then_resume(index):
+    momenta = []
+
+    class Watch(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            momentum = trainer.strategy.call.fit.learner.diloco.momentum
+            momenta.append(momentum and torch.tensor(momentum["head.weight"].astype("float32")))
+
+    def fit(module, **arguments):
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=8, save_top_k=-1)
+        fitting = trainer(max_steps=20, callbacks=[Watch(), saver], enable_checkpointing=True)
+        fitting.fit(module, loader(8, 800), **arguments)
+        return module.state_dict()
+
+    whole = fit(Regression())
+    resumed = fit(Regression(seed=1), ckpt_path="saved/step=8.ckpt")
+    assert len(momenta) == 20 + 12
+    torch.testing.assert_close(momenta[20], momenta[8])
+    return whole, resumed
+
+
+def test_a_checkpoint_resumes_with_the_outer_momentum():
+    whole, resumed = zip(*run_fleet(save_then_resume, 2, env=local(3, "none")), strict=True)
+    assert_one_model(resumed)
+    start = Regression().state_dict()
+    for name, weights in whole[0].items():  # not equal: each machine's own momentum is not kept
+        assert (resumed[0][name] - weights).norm() < 0.5 * (weights - start[name]).norm()
+
+
+def fit_the_head(index):
+    module = Regression(width=1000)
+    module.net.requires_grad_(False)
+    fitting = trainer(max_steps=20)
+    fitting.fit(module, loader(8, 800))
+    return fitting.strategy.call.rounds.fleet.mesh.bytes_sent
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_frozen_weights_that_match_never_travel(every):
+    assert max(run_fleet(fit_the_head, 2, env=local(every, "none"))) < 4 * 1000**2 / 10

@@ -1,0 +1,95 @@
+"""The automatic plan, as arithmetic."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_fleet.settings import Settings
+from lightning_fleet.training.plan import Network, Plan, Situation, choose, explain
+from lightning_fleet.training.planner import Limits, Planner, options
+
+AUTO = options(Settings(), Limits())
+
+
+def room(mbit, shared=True, values=1_900_000, compute=0.25, members=4):
+    network = Network(mbit * 1e6 / 8 / (members if shared else 1), 0.001, shared)
+    return Situation(members, values, compute, members, network)
+
+
+def wire_bits(plan):
+    return room(100).transfer_seconds(plan.compression) / plan.sync_every
+
+
+def test_a_fast_link_gets_exact_gradients_and_wifi_gets_local_steps():
+    assert choose(room(10_000, shared=False), AUTO) == Plan("none")
+    assert choose(room(1000, shared=False), AUTO).sync_every == 1
+    wifi = choose(room(100), AUTO)
+    assert wifi.sync_every > 1
+    assert room(100).overhead(wifi) < 0.1 * 0.25
+
+
+@given(st.floats(1, 10_000), st.integers(10**4, 10**9), st.floats(0.01, 10), st.integers(2, 16))
+def test_the_choice_is_close_to_the_best_and_never_slower_than_exact(mbit, values, compute, members):
+    situation = room(mbit, True, values, compute, members)
+    gains = [situation.gain(situation.plan(*option)) for option in AUTO]
+    assert situation.gain(choose(situation, AUTO)) >= max(gains[0], 0.97 * max(gains))
+
+
+def test_slower_links_get_fewer_bytes():
+    bits = [wire_bits(choose(room(mbit), AUTO)) for mbit in (30_000, 3000, 300, 30, 3)]
+    assert bits == sorted(set(bits), reverse=True)
+
+
+@pytest.mark.parametrize("mbit", [10 * 1.5**step for step in range(18)], ids=round)
+def test_noisy_measurements_do_not_move_the_plan_to_and_fro(mbit):
+    chance, plans = random.Random(0), [choose(room(mbit), AUTO)]
+    for _ in range(200):
+        noisy = room(mbit * chance.uniform(0.97, 1.03), compute=0.25 * chance.uniform(0.98, 1.02))
+        plans.append(choose(noisy, AUTO, plans[-1]))
+    assert sum(before != after for before, after in zip(plans, plans[1:], strict=False)) <= 2
+
+
+def test_the_plan_becomes_exact_again_when_a_cable_arrives():
+    assert choose(room(20_000, shared=False), AUTO, choose(room(100), AUTO)) == Plan("none")
+
+
+def test_the_line_says_what_why_and_how_much():
+    line = explain(room(100), Plan("2bit"))
+    assert line.startswith("Plan: 2bit gradients at every step. A step computes for 0.25 s")
+    assert "exact gradients take 3.6 s on a shared 100 Mbit/s channel. Expect to learn 1." in line
+    assert "will not pay" not in line
+
+
+def test_it_warns_when_pooling_will_not_pay():
+    situation = room(5, values=10**9)
+    assert "Pooling will not pay: try a cable" in explain(situation, choose(situation, AUTO))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "limits", "codecs", "intervals"),
+    [
+        ({"compression": "int8"}, Limits(), {"int8"}, {1}),
+        ({"compression": "int8", "sync_every": 7}, Limits(longest_interval=2), {"int8"}, {7}),
+        ({"compression": "4bit", "sync_every": "auto"}, Limits(longest_interval=12), {"4bit"}, {1, 5, 10}),
+        ({}, Limits(exact_only=True), {"none"}, {1}),
+    ],
+)
+def test_what_the_user_names_is_kept(arguments, limits, codecs, intervals):
+    found = options(Settings.resolve({}, **arguments), limits)
+    assert [set(column) for column in zip(*found, strict=True)] == [codecs, intervals]
+
+
+def test_the_network_is_measured_again_after_a_surprise_a_new_member_or_a_long_time():
+    def planner_after(waits):
+        planner = Planner(AUTO)
+        planner.measured(room(100).network, members=4)
+        for wait in waits:
+            planner.observe(wait, 0.25 + wait)
+        return planner
+
+    assert not planner_after([0.01] * 20 + [3.0] + [0.01] * 5).wants_probe(4)
+    assert planner_after([0.01] * 20 + [0.5] * 5).wants_probe(4)
+    assert planner_after([0.01]).wants_probe(3)
+    assert planner_after([0.01] * 500).wants_probe(4)
