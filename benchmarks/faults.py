@@ -1,4 +1,4 @@
-"""How long each fault stalls the others, on three lab hosts with default settings: python -m benchmarks.faults
+"""How long each fault stalls the others, on three lab hosts with no settings: python -m benchmarks.faults
 
 A stall is the longest time between two commits on a bystander, less an ordinary step's.
 """

@@ -102,7 +102,8 @@ def main() -> None:
         "Faults": f"{struck.total()}: "
         + ", ".join(f"{name} {times}" for name, times in struck.most_common()),
         "Steps": f"{steps:,}",
-        "Machines at the end": f"{len(results)}, with {'one model' if is_one_model(results) else 'DIFFERENT models'}",
+        "Machines at the end": len(results),
+        "One model": "yes" if is_one_model(results) else "NO",
         "Resident memory by quarter": ", ".join(f"{size / 1e6:.0f}" for size in by_quarter(memory)) + " MB",
         "Held-out loss": f"{loss:.3f}; undisturbed {expected:.3f} ({loss / expected - 1:+.1%})",
     }

@@ -163,6 +163,7 @@ class Fit:
         self._batches.size_up()
         stock()
         self.learner.settle()
+        self._trainer.should_stop |= self.learner.take_stop()
 
     def _step(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         trainer, learner = self._trainer, self.learner
@@ -179,7 +180,7 @@ class Fit:
         if learner.is_local:  # between merges the others would not know, and would wait for us
             trainer.should_stop = was_stopping
         learner.end_batch(self._batches.portion, wants_stop)
-        trainer.should_stop |= learner.stop
+        trainer.should_stop |= learner.take_stop()
         if trainer._logger_connector.should_update_logs:
             scalars = learner.pilot.meter.scalars() | (self._balancer.scalars() if self._balancer else {})
             for logger in trainer.loggers:

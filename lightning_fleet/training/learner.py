@@ -64,7 +64,6 @@ class Learner:
         self.plan = Plan()
         self.step = 0
         self.loss: float | None = None  # of the last step; None if it had no sample
-        self.stop = False  # a machine has asked to stop, and all know
         self.contributors: tuple[PeerId, ...] = ()  # to the last round
         self._replica = replica
         self._topk_ratio = settings.topk_ratio
@@ -73,7 +72,7 @@ class Learner:
         self._pass: GradientPass | None = None
         self._may_overlap = True
         self._interval, self._sent = _Interval(), _Interval()
-        self._wants_stop = self._has_stepped = False
+        self._wants_stop = self._all_stop = self._has_stepped = False
 
     @property
     def is_local(self) -> bool:
@@ -133,6 +132,11 @@ class Learner:
         if has_stepped and not self.diloco.is_sending:
             self._adopt(self.pilot.steer(self._count_values()) or self.plan)
 
+    def take_stop(self) -> bool:
+        """Whether a machine has asked to stop, in a round since the last call. All get the same answer."""
+        stop, self._all_stop = self._all_stop, False
+        return stop
+
     def settle(self) -> None:
         """Merge all local steps, so that the machines hold the same weights."""
         if self.diloco.is_sending:
@@ -166,7 +170,7 @@ class Learner:
         self.agreement.load_state(state["agreement"])
         self.pilot.load_state(state["pilot"])
         self._averagers, self._pass, self._interval = {}, None, _Interval(steps)
-        self.stop = self._wants_stop = self._has_stepped = False
+        self._wants_stop = self._all_stop = self._has_stepped = False
 
     def _adopt(self, plan: Plan) -> None:
         if plan == self.plan:
@@ -257,7 +261,8 @@ class Learner:
 
     def _commit(self, entry: Entry, notes: Sequence[_Note]) -> None:
         self.agreement.buffers.merge([note.buffers for note in notes], [note.weight for note in notes])
-        self.contributors, self.stop = entry.members, any(note.stop for note in notes)
+        self.contributors = entry.members
+        self._all_stop |= any(note.stop for note in notes)
         self._wants_stop = False
         self.pilot.observe(dict(zip(entry.members, (note.report for note in notes), strict=True)), self.step)
         self.division.commit(entry.members)

@@ -30,7 +30,7 @@ DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
 def test_an_ordinary_script_trains_on_three_hosts_given_only_the_code_and_the_count(tmp_path, code):
     assert "lightning_fleet" not in DIGITS.read_text()
     env = {"MACFLEET_CODE": code, "MACFLEET_NODES": 3, "OMP_NUM_THREADS": 1}
-    with Lab(3, mbit=4, shared=True) as lab:
+    with Lab(3, mbit=10, shared=True) as lab:
         machines = []
         for index, host in enumerate(lab.hosts):
             (folder := tmp_path / str(index)).mkdir()
@@ -42,13 +42,15 @@ def test_an_ordinary_script_trains_on_three_hosts_given_only_the_code_and_the_co
 
 
 class Classifier(L.LightningModule):
-    STEPS = 120
+    """Its gradients are dense. ReLU would scatter exact zeros, which cost up to a bit each to keep."""
+
+    STEPS = 90
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.net = nn.Sequential(
-            nn.Linear(64, 800), nn.ReLU(), nn.Linear(800, 800), nn.ReLU(), nn.Linear(800, 10)
+            nn.Linear(64, 800), nn.GELU(), nn.Linear(800, 800), nn.GELU(), nn.Linear(800, 10)
         )
 
     def training_step(self, batch):

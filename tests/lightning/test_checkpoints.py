@@ -51,9 +51,13 @@ def save_to(index, folders):
     return len(writes)
 
 
+def names_in(folder):
+    return [path.name for path in folder.iterdir()]
+
+
 def test_a_shared_folder_is_written_once(tmp_path):
     assert run_fleet(save_to, 3, [tmp_path / "a", tmp_path / "b", tmp_path / "b"]) == [2, 2, 0]
-    assert os.listdir(tmp_path / "a") == os.listdir(tmp_path / "b") == ["epoch=1-step=18.ckpt"]
+    assert names_in(tmp_path / "a") == names_in(tmp_path / "b") == ["epoch=1-step=18.ckpt"]
 
 
 class Adaptive(Regression):
@@ -65,7 +69,7 @@ class Adaptive(Regression):
 
 
 def train(index, steps, resume_from=None):
-    """The order is shuffled anew in each process, so a resumed epoch can only match through the checkpoint."""
+    """The order is shuffled anew in each process, so a resumed epoch matches only through the checkpoint."""
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=5, save_top_k=-1)
     module = Adaptive().double()
     torch.manual_seed(0 if resume_from is None else 1)
@@ -133,7 +137,7 @@ def fail_while_writing(index):
     fitting.strategy.checkpoint_io.save_checkpoint = half_written
     with pytest.raises(OSError, match="disk full"):
         fitting.save_checkpoint("model.ckpt")
-    return os.listdir(), Path("model.ckpt").read_bytes() == before
+    return names_in(Path()), Path("model.ckpt").read_bytes() == before
 
 
 def test_a_failed_write_leaves_the_old_checkpoint_whole():

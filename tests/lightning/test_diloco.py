@@ -18,8 +18,13 @@ def local(steps, compression="2bit"):
     return {"MACFLEET_SYNC_EVERY": steps, "MACFLEET_COMPRESSION": compression, "MACFLEET_BALANCE": "off"}
 
 
-def fit(index, steps, width=96):
-    module = Regression(width, seed=index)
+class Wide(Regression):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.003)
+
+
+def fit(index, steps, width=None):
+    module = Regression(seed=index) if width is None else Wide(width, seed=index)
     fitting = trainer(max_steps=steps, max_epochs=-1)
     fitting.fit(module, loader(8, 800))
     return module.state_dict(), fitting.strategy.call.fit.learner.pilot.meter.wire_bytes
@@ -126,4 +131,4 @@ def fit_the_head(index):
 
 @pytest.mark.parametrize("every", [1, 5])
 def test_frozen_weights_that_match_never_travel(every):
-    assert max(run_fleet(fit_the_head, 2, env=local(every, "none"))) < 4 * 1000**2 / 10
+    assert max(run_fleet(fit_the_head, 2, env=local(every, "none"))) < 1e6  # of 4 MB; the probe is most

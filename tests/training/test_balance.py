@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -33,7 +34,7 @@ def efficiency(counts, speeds):
 
 
 def moves(history):
-    return sum(before != after for before, after in zip(history, history[1:], strict=False))
+    return sum(before != after for before, after in pairwise(history))
 
 
 def test_shares_follow_unequal_speeds_and_then_a_slowdown():

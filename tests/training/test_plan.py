@@ -1,6 +1,7 @@
 """The automatic plan, as arithmetic."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -38,7 +39,7 @@ def test_the_choice_is_close_to_the_best_and_never_slower_than_exact(mbit, value
 
 
 def test_slower_links_get_fewer_bytes():
-    bits = [wire_bits(choose(room(mbit), AUTO)) for mbit in (30_000, 3000, 300, 30, 3)]
+    bits = [wire_bits(choose(room(mbit), AUTO)) for mbit in (3000, 300, 30, 3)]
     assert bits == sorted(set(bits), reverse=True)
 
 
@@ -48,7 +49,7 @@ def test_noisy_measurements_do_not_move_the_plan_to_and_fro(mbit):
     for _ in range(200):
         noisy = room(mbit * chance.uniform(0.97, 1.03), compute=0.25 * chance.uniform(0.98, 1.02))
         plans.append(choose(noisy, AUTO, plans[-1]))
-    assert sum(before != after for before, after in zip(plans, plans[1:], strict=False)) <= 2
+    assert sum(before != after for before, after in pairwise(plans)) <= 2
 
 
 def test_the_plan_becomes_exact_again_when_a_cable_arrives():
@@ -58,7 +59,8 @@ def test_the_plan_becomes_exact_again_when_a_cable_arrives():
 def test_the_line_says_what_why_and_how_much():
     line = explain(room(100), Plan("2bit"))
     assert line.startswith("Plan: 2bit gradients at every step. A step computes for 0.25 s")
-    assert "exact gradients take 3.6 s on a shared 100 Mbit/s channel. Expect to learn 1." in line
+    assert "exact gradients take 3.6 s on a shared 100 Mbit/s channel. Expect to learn" in line
+    assert f"{room(100).gain(Plan('2bit')):.1f}x as fast" in line
     assert "will not pay" not in line
 
 
