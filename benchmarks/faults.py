@@ -50,6 +50,7 @@ def suffer(drill: Drill, fault: Fault, victim: int) -> tuple[Period, Period | No
         fault.undo(drill, victim)
         drill.await_steps(victim, members=3, count=10)
 
+    drill.await_steps(BYSTANDER, members=3)  # so that no gap between commits belongs to two periods
     return during(strike), during(come_back) if fault.undo else None
 
 

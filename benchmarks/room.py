@@ -33,10 +33,15 @@ class RoomJob(LanguageModel):
         seconds = self.seconds_per_sample * len(batch[0])
         began = time.perf_counter()
         loss = super().training_step(batch)
-        if seconds:
-            wait_until(began + FORWARD_SHARE * seconds)
-            _stretch_backward(self, loss, (1 - FORWARD_SHARE) * seconds)
-        return loss
+        return stretch(self, loss, began, seconds)
+
+
+def stretch(model: nn.Module, loss: torch.Tensor, began: float, seconds: float) -> torch.Tensor:
+    """Make the forward pass that `began` and the backward pass from `loss` last `seconds` together."""
+    if seconds:
+        wait_until(began + FORWARD_SHARE * seconds)
+        _stretch_backward(model, loss, (1 - FORWARD_SHARE) * seconds)
+    return loss
 
 
 def train_loader(batch_size: int = BATCH_SIZE, seed: int = 0) -> DataLoader:

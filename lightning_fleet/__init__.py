@@ -15,12 +15,17 @@ if TYPE_CHECKING:
         SettingsError,
         UnsupportedError,
     )
-    from lightning_fleet.lightning import FleetStrategy, ThermalBalancer
+    from lightning_fleet.lightning import FabricFleetStrategy, FleetStrategy, ThermalBalancer
+    from lightning_fleet.lightning.mlx_module import MLXModule
+    from lightning_fleet.mlx import MLXFleet
     from lightning_fleet.pytorch.ddp_hook import compression_hook
 
 __all__ = [
+    "FabricFleetStrategy",
     "FleetError",
     "FleetStrategy",
+    "MLXFleet",
+    "MLXModule",
     "MismatchError",
     "PeerError",
     "ProtocolError",
@@ -34,7 +39,10 @@ __all__ = [
 
 # Every `import torch` imports this package, so its names load on first use.
 _HOMES = dict.fromkeys(__all__, "errors") | {
+    "FabricFleetStrategy": "lightning",
     "FleetStrategy": "lightning",
+    "MLXFleet": "mlx",
+    "MLXModule": "lightning.mlx_module",
     "ThermalBalancer": "lightning",
     "compression_hook": "pytorch.ddp_hook",
 }

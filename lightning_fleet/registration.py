@@ -1,4 +1,4 @@
-"""Makes the name "macfleet" known to PyTorch and Lightning without importing either.
+"""Makes the name "macfleet" known to PyTorch, Lightning and Accelerate without importing them.
 
 `register` runs inside every `import torch` of the environment, so this module uses only the standard
 library, and the rest of the package is imported by name, once a program asks for a fleet.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -17,6 +18,7 @@ from typing import Any
 
 NAME = "macfleet"
 DEVICES = ("cpu", "cuda", "mps")
+ACCELERATE_MARKER = "ACCELERATE_USE_MACFLEET"  # from the launcher to the script
 
 _Hook = Callable[[ModuleType], None]
 
@@ -71,6 +73,21 @@ def _add_strategy(registry: str, strategy: str) -> _Hook:
     return add
 
 
+def _around(module: ModuleType, path: str, target: str) -> None:
+    """The module may belong to a package that is half imported, so our side loads at the first call."""
+    holder, _, name = path.rpartition(".")
+    load("lightning_fleet.seams.patch")(getattr(module, holder) if holder else module, name, _lazy(target))
+
+
+def _add_launcher(launch: ModuleType) -> None:
+    _around(launch, "launch_command_parser", "lightning_fleet.accelerate.launch.parser")
+    _around(launch, "launch_command", "lightning_fleet.accelerate.launch.launch")
+
+
+def _when_launched(path: str, target: str) -> _Hook:
+    return lambda module: _around(module, path, target) if ACCELERATE_MARKER in os.environ else None
+
+
 _HOOKS: dict[str, _Hook] = {
     "torch.distributed": _add_backend,
     "lightning.pytorch.strategies": _add_strategy(
@@ -79,6 +96,19 @@ _HOOKS: dict[str, _Hook] = {
     "pytorch_lightning.strategies": _add_strategy(
         "StrategyRegistry", "lightning_fleet.lightning.legacy.FleetStrategy"
     ),
+    "lightning.fabric.strategies": _add_strategy(
+        "STRATEGY_REGISTRY", "lightning_fleet.lightning.FabricFleetStrategy"
+    ),
+    "lightning_fabric.strategies": _add_strategy(
+        "STRATEGY_REGISTRY", "lightning_fleet.lightning.legacy.FabricFleetStrategy"
+    ),
+    "accelerate.commands.launch": _add_launcher,
+    "accelerate.state": _when_launched(
+        "PartialState.__init__", "lightning_fleet.accelerate.state.initialize"
+    ),
+    "accelerate.data_loader": _when_launched(
+        "skip_first_batches", "lightning_fleet.accelerate.loader.skip_first_batches"
+    ),
 }
 
 
@@ -86,6 +116,8 @@ def _run_hook(name: str, module: ModuleType) -> None:
     try:
         _HOOKS[name](module)
     except Exception as error:
+        if ACCELERATE_MARKER in os.environ:  # it would train alone
+            raise
         # Raising would break the import for every program, including those that want no fleet.
         logging.getLogger("lightning_fleet").warning(
             "%r is not available in %s (%r). Upgrade lightning-fleet to match it.", NAME, name, error

@@ -8,15 +8,18 @@ import math
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from lightning_fleet import yaml_file
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
 
 MAX_NODES = 64
 COMPRESSIONS = ("auto", "none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")
+FILE, FILE_VARIABLE, SECTION, FILE_VERSION = "fleet.yaml", "MACFLEET_CONFIG", "fleet", 1
 _PREFIX = "MACFLEET_"
 
 
@@ -53,11 +56,11 @@ class Settings:
 
     @classmethod
     def resolve(cls, environ: Mapping[str, str] = os.environ, /, **arguments: object) -> Settings:
-        """Take each setting from `arguments`, else from the environment, else its default."""
+        """Take each setting from `arguments`, else the environment, else fleet.yaml, else its default."""
         variables = {_PREFIX + key.upper(): key for key in _PARSERS}
         _refuse_unknown(arguments, _PARSERS)
-        _refuse_unknown((name for name in environ if name.startswith(_PREFIX)), variables)
-        values: dict[str, Any] = {}
+        _refuse_unknown((name for name in environ if name.startswith(_PREFIX)), [*variables, FILE_VARIABLE])
+        values = _from_file(_bare(environ.get(FILE_VARIABLE, "")))
         for variable, key in variables.items():
             if _is_given(arguments.get(key)):
                 values[key] = _parse(key, arguments[key], source=key)
@@ -71,6 +74,54 @@ class Settings:
         return 6 * self.timeout
 
 
+def read_file(path: Path) -> yaml_file.Section | None:
+    """The whole of a fleet.yaml. None if it is meant for something else, when it need not even be valid."""
+    text = yaml_file.read_text(path)
+    keys = re.findall(
+        r"""(?:^|[{,])[ \t]*["']?(\w+)["']?[ \t]*:""", re.sub("#.*", "", text).lower(), re.MULTILINE
+    )
+    if not (
+        difflib.get_close_matches(SECTION, keys, cutoff=0.8) or {"code", "nodes", "compression"} & set(keys)
+    ):
+        return None
+    config = yaml_file.parse(text, path)
+    for key, entry in config.items():
+        if key in _PARSERS:
+            raise entry.error(f"{key} is a fleet setting. Indent it under a line `{SECTION}:`.")
+        if key != SECTION and suggest(key, [SECTION]):
+            raise entry.error(f"{key!r} is not a section. Did you mean {SECTION}?")
+    return config if SECTION in config else None
+
+
+def _from_file(named: str) -> dict[str, Any]:
+    path = Path(named or FILE).expanduser()
+    config = read_file(path) if named or path.is_file() else None
+    if config is None:
+        if named:
+            raise SettingsError(f"{path} has no `{SECTION}:` section. Add one, or unset {FILE_VARIABLE}.")
+        return {}
+    entries = yaml_file.section(config[SECTION])
+    if (version := entries.pop("version", None)) and version.value not in (None, str(FILE_VERSION)):
+        raise version.error(f"this version of lightning-fleet reads format {FILE_VERSION}. Upgrade it.")
+    if "num_machines" in config and config["num_machines"].value != "1":  # Accelerate's word for it
+        entries = {"nodes": config["num_machines"]} | {
+            key: each for key, each in entries.items() if each.value
+        }
+    values = {}
+    for key, entry in entries.items():
+        try:
+            _refuse_unknown([key], _PARSERS)
+            if isinstance(entry.value, dict):
+                raise SettingsError(
+                    f"{key} takes a value, not further settings. Check the indentation below it."
+                )
+            if _is_given(entry.plain()):
+                values[key] = _parse(key, entry.plain(), source=key)
+        except SettingsError as error:
+            raise entry.error(str(error)) from None
+    return values
+
+
 def _is_given(value: object) -> bool:
     return value is not None and not (isinstance(value, str) and not _bare(value))
 
@@ -80,18 +131,17 @@ def _bare(value: object) -> str:
     return str(value).strip().strip("'\"").strip()
 
 
-def _suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str]) -> str:
     spellings = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 
-def _refuse_unknown(names: Iterable[str], known: Mapping[str, object]) -> None:
+def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise SettingsError(
-                f"{name!r} is not a fleet setting.{_suggest(name, known)} "
-                f"The settings are {', '.join(known)}."
+                f"{name!r} is not a fleet setting.{suggest(name, known)} The settings are {', '.join(known)}."
             )
 
 
@@ -113,7 +163,7 @@ def _number(value: object, low: float, high: float, *, whole: bool = False) -> f
     return int(number) if whole else number
 
 
-def _switch(value: object) -> bool:
+def switch(value: object) -> bool:
     word = _bare(value).lower()
     if word not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
         raise ValueError("give on or off.")
@@ -123,7 +173,7 @@ def _switch(value: object) -> bool:
 def _compression(value: object) -> str:
     word = re.sub(r"[\s_-]", "", _bare(value).lower())
     if word not in COMPRESSIONS:
-        raise ValueError(f"give one of {', '.join(COMPRESSIONS)}.{_suggest(word, COMPRESSIONS)}")
+        raise ValueError(f"give one of {', '.join(COMPRESSIONS)}.{suggest(word, COMPRESSIONS)}")
     return word
 
 
@@ -173,9 +223,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "compression": _compression,
     "topk_ratio": lambda value: _number(_bare(value).lower().removesuffix("x"), 2, 10_000),
     "sync_every": _sync_every,
-    "balance": _switch,
+    "balance": switch,
     "shares": _shares,
-    "split_batches": _switch,
+    "split_batches": switch,
     "name": _name,
     "peers": lambda value: tuple(map(_endpoint, _items(value))),
     "port": lambda value: _number(value, 0, 65535, whole=True),

@@ -39,16 +39,8 @@ class BalancerBehaviour(_Base):
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         call = getattr(trainer.strategy, "call", None)
-        if call is None:
-            return
-        name, shares = call.rounds.fleet.mesh.name_of, call.batches.division.fractions()
-        scores = call.fit.learner.pilot.steering.health
-        self.shares = {name(member): share for member, share in shares.items()}
-        self.health = {name(member): scores[member] for member in shares if member in scores}
-
-    def scalars(self) -> dict[str, float]:
-        shares = {f"fleet/share/{name}": share for name, share in self.shares.items()}
-        return shares | {f"fleet/health/{name}": score for name, score in self.health.items()}
+        if call is not None:
+            self.shares, self.health = call.fit.learner.pilot.shares(), call.fit.learner.pilot.health()
 
 
 def _checked(argument: str, values: Mapping[str, float] | None, most: float) -> dict[str, float]:

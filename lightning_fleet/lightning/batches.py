@@ -12,7 +12,7 @@ from lightning_fleet.lightning import metrics
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.feed import Feed
-from lightning_fleet.pytorch.loader import SharedLoader, with_batches
+from lightning_fleet.pytorch.loader import with_batches
 from lightning_fleet.pytorch.sharding import has_distributed_sampler, is_indexed, shard
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.ledger import Ledger
@@ -41,35 +41,18 @@ class Batches:
         if trainer.predicting:
             return self._for_prediction(loader)
         feed = shard(loader, self.division, training=trainer.training, sharded_by_user=not self._may_shard)
-        if (
-            trainer.training
-            and trainer.strategy.settings.split_batches
-            and not isinstance(feed, SharedLoader)
-        ):
+        data = f"the {trainer.state.stage.dataloader_prefix} data"
+        if trainer.training and trainer.strategy.settings.split_batches and not feed.dealer:
             raise UnsupportedError(
                 "split_batches needs a DataLoader over a data set with indices, and this training data "
                 "comes in ready-made batches. Turn split_batches off, and divide the batch size yourself."
             )
-        stage = trainer.state.stage.dataloader_prefix
-        job = {f"the {key} of the {stage} data": value for key, value in feed.describe().items()}
-        self.division.rounds.require_same(f"the {stage} data", job)
+        self.division.rounds.require_same(data, feed.describe(data))
         return feed
 
     @property
     def training_feeds(self) -> list[Feed]:
         return _feeds(self._trainer.fit_loop)
-
-    def size_up(self) -> None:
-        """Shares can move if all the training data is dealt by index."""
-        feeds = self.training_feeds
-        shared = [feed for feed in feeds if isinstance(feed, SharedLoader) and feed.global_batch_size]
-        can_move = (
-            bool(feeds)
-            and len(shared) == len(feeds)
-            and len({feed.global_batch_size for feed in shared}) == 1
-        )
-        self.division.batch_size = shared[0].global_batch_size if can_move else 0
-        self.division.least = shared[0].least if can_move else 1
 
     @property
     def portion(self) -> Portion:
@@ -117,7 +100,7 @@ class Batches:
         stock()
 
     def _ledgers(self) -> list[Ledger]:
-        return [feed.ledger for feed in self.training_feeds if isinstance(feed, SharedLoader) and feed.ledger]
+        return [feed.dealer.ledger for feed in self.training_feeds if feed.dealer and feed.dealer.ledger]
 
     def _for_prediction(self, loader: Any) -> Any:
         """Whole batches in turn, and no ghosts: predictions are returned, and nothing waits for them."""

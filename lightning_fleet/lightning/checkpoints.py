@@ -14,6 +14,7 @@ from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch import objects
 from lightning_fleet.terminal import log
+from lightning_fleet.training.folders import neighbours
 from lightning_fleet.training.rounds import Rounds
 
 KEY = "macfleet"
@@ -122,22 +123,11 @@ class Checkpoints:
         return next(member for member in rounds.members if member in neighbours) == rounds.me
 
     def _find_neighbours(self, folder: str) -> None:
-        """Each machine leaves a mark in its folder, and looks for the others'."""
-        rounds = self._rounds
         if "://" in folder:
-            self._neighbours[folder] = set(rounds.members)
-            return
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        mark = Path(folder, f".macfleet-{rounds.me}")
-        mark.touch()
-        try:
-            members = rounds.agree("a checkpoint's folder").members
-            self._neighbours[folder] = {
-                peer for peer in members if Path(folder, f".macfleet-{peer}").exists()
-            }
-            rounds.agree("a checkpoint's writer")
-        finally:
-            mark.unlink(missing_ok=True)
+            self._neighbours[folder] = set(self._rounds.members)
+        else:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._neighbours[folder] = neighbours(self._rounds, Path(folder))
 
     def _write(self, checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
         io = self._strategy.checkpoint_io

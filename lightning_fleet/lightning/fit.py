@@ -21,11 +21,11 @@ from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.terminal import count, log
+from lightning_fleet.training.dealer import size_up
 from lightning_fleet.training.healing import Follower, Held, rest
 from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
 from lightning_fleet.training.pilot import Pilot
-from lightning_fleet.training.planner import options
 from lightning_fleet.training.rounds import Superseded
 
 RESCUE_FILE = "macfleet-rescue.ckpt"
@@ -40,9 +40,9 @@ class Fit:
         strategy = trainer.strategy
         self.rounds = batches.division.rounds
         self.replica = TorchReplica(strategy.lightning_module, lambda: strategy.optimizers)
-        self._balancer = piloting.find_balancer(trainer)
-        monitor = undo.enter_context(Monitor(self._balancer.read_condition) if self._balancer else Monitor())
-        pilot = Pilot(batches.division, piloting.preferences(self._balancer, strategy.settings), monitor)
+        balancer = piloting.find_balancer(trainer)
+        monitor = undo.enter_context(Monitor(balancer.read_condition) if balancer else Monitor())
+        pilot = Pilot(batches.division, piloting.preferences(balancer, strategy.settings), monitor)
         pilot.uses_gpu_cores = strategy.root_device.type == "mps"
         self.learner = Learner(batches.division, self.replica, pilot, strategy.settings)
         self.optimization = Optimization(trainer, self.learner, self.replica, batches)
@@ -100,7 +100,7 @@ class Fit:
         except (QuorumError, RendezvousError) as error:
             self._rescue(error)
             raise
-        log.info(self.learner.pilot.summary())
+        self.learner.pilot.tell_summary()
 
     def _run_until_superseded(self, stock: Callable[[], None]) -> bool:
         try:
@@ -123,7 +123,7 @@ class Fit:
         log.info(f"Training on {count(len(members), 'machine')}: {who}.")
         trainer.fit_loop.setup_data()
         if trainer.fit_loop._combined_loader is not None and trainer.num_training_batches:
-            self.learner.start(options(trainer.strategy.settings, piloting.limits(trainer)))
+            self.learner.start(piloting.limits(trainer))
 
     def _catch_up(self) -> bool:
         """Take the fleet's state and enter its epoch; `_step` does the rest. False if it has finished."""
@@ -154,13 +154,13 @@ class Fit:
     def _data_job(self) -> Job:
         self._trainer.fit_loop.setup_data()
         return {
-            f"the {key} of train data {index}": value
+            key: value
             for index, feed in enumerate(self._batches.training_feeds)
-            for key, value in feed.describe().items()
+            for key, value in feed.describe(f"train data {index}").items()
         }
 
     def _epoch(self, stock: Callable[[], None]) -> None:
-        self._batches.size_up()
+        size_up(self.learner.division, [feed.dealer for feed in self._batches.training_feeds])
         stock()
         self.learner.settle()
         self._trainer.should_stop |= self.learner.take_stop()
@@ -175,14 +175,15 @@ class Fit:
             self._serve(final=False)
         was_stopping = trainer.should_stop
         learner.begin_batch()
+        learner.anchor()
         stock(fetcher)
         wants_stop = trainer.should_stop
         if learner.is_local:  # between merges the others would not know, and would wait for us
             trainer.should_stop = was_stopping
-        learner.end_batch(self._batches.portion, wants_stop)
+        learner.end_batch([self._batches.portion], wants_stop)
         trainer.should_stop |= learner.take_stop()
         if trainer._logger_connector.should_update_logs:
-            scalars = learner.pilot.meter.scalars() | (self._balancer.scalars() if self._balancer else {})
+            scalars = learner.pilot.scalars()
             for logger in trainer.loggers:
                 logger.log_metrics(scalars, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_fleet.errors import PeerError, UnsupportedError
@@ -17,7 +16,7 @@ from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.metrics import elastic_torchmetrics
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.membership import describe
-from lightning_fleet.pytorch.elastic import default_group, has_default_group
+from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.training.agreement import Agreement
 from lightning_fleet.training.division import Division
@@ -121,11 +120,7 @@ class Launcher:
 
 
 def _refuse_what_cannot_work(trainer: Any) -> None:
-    if dist.is_initialized() and not has_default_group():
-        raise UnsupportedError(
-            'Trainer(strategy="macfleet") makes its own process group, and this script already has one. '
-            "Remove the call of init_process_group, or call destroy_process_group first."
-        )
+    refuse_other_group()
     if trainer._accelerator_connector._layer_sync is not None:
         raise UnsupportedError(
             "Trainer(sync_batchnorm=True) would cross the network twice for each layer of each step. Remove "

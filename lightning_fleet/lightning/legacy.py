@@ -1,12 +1,14 @@
 """The strategy for scripts that import `pytorch_lightning`, whose classes are not `lightning`'s."""
 
+from lightning_fabric.strategies.strategy import Strategy as FabricStrategy
 from pytorch_lightning import Callback
 from pytorch_lightning.strategies import Strategy
 
 from lightning_fleet.lightning.balancer import BalancerBehaviour
+from lightning_fleet.lightning.fabric import FabricBehaviour
 from lightning_fleet.lightning.strategy import FleetBehaviour
 
-__all__ = ["FleetStrategy", "ThermalBalancer"]
+__all__ = ["FabricFleetStrategy", "FleetStrategy", "ThermalBalancer"]
 
 
 class ThermalBalancer(BalancerBehaviour, Callback):  # type: ignore[misc]
@@ -18,3 +20,9 @@ class FleetStrategy(FleetBehaviour, Strategy):  # type: ignore[misc]
 
     package = "pytorch_lightning"
     balancer_class = ThermalBalancer
+
+
+class FabricFleetStrategy(FabricBehaviour, FabricStrategy):  # type: ignore[misc]
+    """`Fabric(strategy="macfleet")` with settings as arguments. See docs/fabric.md."""
+
+    package = "lightning_fabric"

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_fleet.lightning.seams import find
 from lightning_fleet.pytorch import objects
+from lightning_fleet.seams import find
 from lightning_fleet.training.rounds import Rounds
 
 

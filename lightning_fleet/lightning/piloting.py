@@ -14,8 +14,6 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.training.planner import Limits
 from lightning_fleet.training.steering import Preferences
 
-_INTERVALS_IN_A_RUN = 20
-
 
 def find_balancer(trainer: Any) -> BalancerBehaviour | None:
     """The user's, else a new one unless balancing is off."""
@@ -41,9 +39,9 @@ def limits(trainer: Any) -> Limits:
         return Limits(exact_only=True)
     if not trainer.lightning_module.automatic_optimization:
         return Limits(longest_interval=1)  # how several optimizers fare apart has not been measured
-    # Every validation and every epoch's end merges too, so longer intervals would never be reached.
     batches = min(trainer.num_training_batches, trainer.val_check_batch or math.inf)
     steps = trainer.estimated_stepping_batches
-    return Limits(
-        min(batches / trainer.accumulate_grad_batches, math.inf if steps < 0 else steps / _INTERVALS_IN_A_RUN)
+    overlaps = getattr(trainer.lightning_module, "has_gradual_backward", True)
+    return Limits.of_run(
+        math.inf if steps < 0 else steps, batches / trainer.accumulate_grad_batches, overlaps=overlaps
     )

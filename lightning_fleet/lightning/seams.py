@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.seams import find
 
 
 class Seam(enum.Enum):
@@ -48,14 +47,3 @@ def wrap(undo: ExitStack, trainer: object, seam: Seam, around: Callable[..., Any
     owner = find(trainer, path)
     setattr(owner, name, _Wrapper(stock, around))
     undo.callback(delattr, owner, name)
-
-
-def find(owner: object, path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(owner)
-    except AttributeError:
-        kind = owner if isinstance(owner, type) else type(owner)
-        raise UnsupportedError(
-            f"This version of {kind.__module__.partition('.')[0]} has no {kind.__name__}.{path}, which "
-            "lightning-fleet relies on. Upgrade lightning-fleet, or go back to a version that it supports."
-        ) from None

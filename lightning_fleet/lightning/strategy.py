@@ -5,27 +5,23 @@ It is not a ParallelStrategy, because Lightning refuses those wherever MPS is av
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_fleet.collectives import OPS
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning import checkpoints
 from lightning_fleet.lightning.balancer import BalancerBehaviour
 from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.launcher import Call, Launcher
+from lightning_fleet.lightning.place import Place
 from lightning_fleet.pytorch import elastic, objects
-from lightning_fleet.pytorch.reduce_ops import op_name
 from lightning_fleet.registration import NAME
-from lightning_fleet.settings import Settings
-from lightning_fleet.terminal import log
+from lightning_fleet.training.rounds import Rounds
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import Strategy as _Base
@@ -35,64 +31,28 @@ else:
 T = TypeVar("T")
 
 
-class FleetBehaviour(_Base):
-    """Opens no socket until a Trainer runs: spawned loader workers build it again, and must not join."""
-
+class FleetBehaviour(Place, _Base):
     package: ClassVar[str]
     balancer_class: ClassVar[type[BalancerBehaviour]]
     strategy_name = NAME
     is_distributed = True
-    local_rank = 0
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__()
-        self.settings = Settings.resolve(**settings)
+        super().__init__(**settings)
         self.call: Call | None = None
-        self.parallel_devices: list[torch.device] = []
-        self._num_nodes = 1
         self._progress_bar: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "call": None}
 
-    def settings_for_fleet(self) -> Settings:
-        """Trainer's `num_nodes` is an argument too, so it goes before the environment."""
-        return (
-            dataclasses.replace(self.settings, nodes=self._num_nodes)
-            if self._num_nodes > 1
-            else self.settings
-        )
-
-    # Where this machine stands
-
     @property
-    def global_rank(self) -> int:
-        return self.call.rounds.rank if self.call else 0
+    def rounds(self) -> Rounds | None:
+        return self.call.rounds if self.call else None
 
     @property
     def node_rank(self) -> int:
         # With no shared disk, every machine must run prepare_data, which comes before set-up.
         return self.global_rank if self.call and self.call.is_set_up else 0
-
-    @property
-    def world_size(self) -> int:
-        return self.call.rounds.size if self.call else self.settings_for_fleet().nodes or 1
-
-    @property
-    def num_nodes(self) -> int:
-        return self.world_size
-
-    @num_nodes.setter
-    def num_nodes(self, count: int) -> None:
-        self._num_nodes = Settings.resolve({}, nodes=count).nodes or 1
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.global_rank == 0
-
-    @property
-    def root_device(self) -> torch.device:
-        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
     # A Trainer call, from start to end
 
@@ -101,11 +61,7 @@ class FleetBehaviour(_Base):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if len(self.parallel_devices) > 1:
-            log.warning(
-                f"A fleet uses one device for each process, here {self.root_device}. To use this machine's "
-                "others, start the script once for each, with Trainer(devices=[index])."
-            )
+        self._warn_of_idle_devices()
         self._call.on_connected()
         bar = self._trainer.progress_bar_callback
         self._progress_bar = bar if getattr(bar, "is_enabled", False) else None
@@ -176,21 +132,12 @@ class FleetBehaviour(_Base):
         return objects.broadcast(self.call.rounds, "a broadcast", lambda: obj, src)
 
     def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Tensor | Any:
-        if self.call is None or not isinstance(tensor, Tensor):
+        if self.call is None:
             return tensor
-        op = reduce_op.lower() if isinstance(reduce_op, str) else op_name(reduce_op) if reduce_op else "sum"
-        if op not in ("mean", *OPS):
-            raise UnsupportedError(f"Cannot reduce with {reduce_op!r}. Use mean, {', '.join(OPS)}.")
         batches = self.call.batches
         # Within a step, values are means over unequal shares.
         weight = batches.portion.count if batches.is_in_step and batches.portion.total else None
-        return elastic.all_reduce(self.call.rounds, tensor, "avg" if op == "mean" else op, weight)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:  # noqa: A002
-        if self.call is None:
-            return decision
-        votes = [bool(note[0]) for note in self.call.rounds.exchange("a decision", bytes([bool(decision)]))]
-        return False not in votes if all else True in votes
+        return elastic.reduce_named(self.call.rounds, tensor, reduce_op, weight)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return elastic.stack_all(self._call.rounds, tensor if sync_grads else tensor.detach())

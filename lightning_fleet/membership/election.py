@@ -127,7 +127,8 @@ class Membership:
         self._follows = min([self.me, *waiting], key=self._seniority)
         members = self._connected([peer for peer in waiting if self.peers[peer].follows == self.me])
         quiet = not running and now - self._last_newcomer >= QUIET_SECONDS
-        if self._follows == self.me and (len(members) >= self.wanted if self.wanted else quiet):
+        is_enough = len(members) >= (self.wanted or self.profile.least)
+        if self._follows == self.me and is_enough and (self.wanted or quiet):
             self._start(View(1, members))
         return None
 

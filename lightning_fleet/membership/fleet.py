@@ -33,13 +33,13 @@ class ViewEnded(FleetError):
 class Fleet:
     """This process's place in a fleet. With `fixed`, the members are those of the first view, for good."""
 
-    def __init__(self, settings: Settings, *, fixed: bool = False) -> None:
+    def __init__(self, settings: Settings, *, fixed: bool = False, least: int = 1) -> None:
         self.settings = settings
         self.code = settings.code or forming.own_code()
         self.mesh = Mesh(self.code, settings, self)
         self.me = self.mesh.me
         self.closed = False
-        profile = Profile(settings.name, settings.nodes, fixed, founder=settings.code is None)
+        profile = Profile(settings.name, settings.nodes, fixed, founder=settings.code is None, least=least)
         self._state = Membership(self.me, profile, time.monotonic())
         self._changed = threading.Condition()
         self._view_channel: tuple[View, Channel] | None = None
@@ -100,6 +100,11 @@ class Fleet:
     def departed(self) -> frozenset[PeerId]:
         with self._changed:
             return frozenset(self._state.departed)
+
+    def ended(self) -> frozenset[PeerId]:
+        """Those that have left or crashed, and so will not be back."""
+        with self._changed:
+            return frozenset([*self._state.departed, *self._gone])
 
     def names(self, peers: Iterable[PeerId]) -> str:
         return listing(map(self.mesh.name_of, peers))

@@ -35,6 +35,10 @@ class Entry:
     def members(self) -> tuple[PeerId, ...]:
         return self.heading.members
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, (*self.notes, *self.results)))
+
 
 class Position(Struct, frozen=True):
     """A point in one history. Equal positions mean that the same rounds were applied."""
@@ -105,20 +109,20 @@ class Journal:
     def __init__(self, electorate: tuple[PeerId, ...], position: Position | None = None) -> None:
         self.electorate = electorate
         self.position = position or Position()
-        self._kept: dict[Position, Entry] = {}  # by the position that it follows
+        self.kept: dict[Position, Entry] = {}  # by the position that it follows
 
     def commit(self, entry: Entry) -> None:
-        self._kept = {self.position: entry}
+        self.kept = {self.position: entry}
         self.position = self.position.after(entry.heading)
         self.electorate = entry.members
 
     def release(self, reached: Position) -> None:
         """Every member is known to have reached `reached`, so the entry that led there can go."""
         if reached == self.position:
-            self._kept = {}
+            self.kept = {}
 
     def standing(self, departed: Collection[PeerId]) -> Standing:
-        return Standing(self.position, next(iter(self._kept), None), self.electorate, frozenset(departed))
+        return Standing(self.position, next(iter(self.kept), None), self.electorate, frozenset(departed))
 
     def last_entry(self) -> Entry:
-        return next(iter(self._kept.values()))
+        return next(iter(self.kept.values()))

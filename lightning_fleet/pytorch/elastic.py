@@ -19,10 +19,11 @@ from lightning_fleet.collectives.arrays import Array
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.net import Bytes
 from lightning_fleet.pytorch.process_group import Collective, FleetProcessGroup, Tensors
-from lightning_fleet.pytorch.reduce_ops import split_op
+from lightning_fleet.pytorch.reduce_ops import op_name, split_op
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.pytorch.work import FleetWork
 from lightning_fleet.registration import DEVICES
+from lightning_fleet.seams import find
 from lightning_fleet.settings import MAX_NODES
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.transfer import decode, encode
@@ -92,6 +93,22 @@ def all_reduce(rounds: Rounds, tensor: Tensor, op: str, weight: float | None = N
     else:
         result = collectives.combine(op, arrays)
     return from_host(result).reshape(tensor.shape).to(tensor.device)
+
+
+def reduce_named(rounds: Rounds, tensor: Any, how: Any, weight: float | None) -> Any:
+    """`all_reduce` as Lightning asks for it: by name or `ReduceOp`, and with other values left alone."""
+    op = how.lower() if isinstance(how, str) else op_name(how) if how else "sum"
+    if op not in ("mean", *collectives.OPS):
+        raise UnsupportedError(f"Cannot reduce with {how!r}. Use mean, {', '.join(collectives.OPS)}.")
+    if not isinstance(tensor, Tensor):
+        return tensor
+    return all_reduce(rounds, tensor, "avg" if op == "mean" else op, weight)
+
+
+def concatenate_all(rounds: Rounds, tensor: Tensor) -> Tensor:
+    """Every member's rows, by rank, however many each has."""
+    parts = [array for array, _ in _gather(rounds, "gather", np.atleast_1d(to_host(tensor)))]
+    return from_host(np.concatenate([part for part in parts if len(part)] or parts[:1])).to(tensor.device)
 
 
 class ElasticProcessGroup(FleetProcessGroup):
@@ -179,20 +196,32 @@ def _unsupported() -> UnsupportedError:
 
 @contextlib.contextmanager
 def default_group(rounds: Rounds) -> Iterator[None]:
-    def create(options: Any, _: object) -> ElasticProcessGroup:
-        if dist.is_initialized():
-            raise _unsupported()
-        return ElasticProcessGroup(rounds)
+    def refuse(*arguments: Any, **keywords: Any) -> None:
+        raise _unsupported()  # a Gloo subgroup would wait for ever, for ranks that do not exist
 
-    dist.Backend.register_backend(_BACKEND, create, extended_api=True, devices=list(DEVICES))
+    c10d = dist.distributed_c10d
+    new_group = find(c10d, "_new_group_with_tag")
+    dist.Backend.register_backend(
+        _BACKEND, lambda *_: ElasticProcessGroup(rounds), extended_api=True, devices=list(DEVICES)
+    )
     # The real rank and size change, and come from the group. These only size torch's table of ranks.
     dist.init_process_group(_BACKEND, store=HashStore(), rank=0, world_size=MAX_NODES)
+    del dist.Backend._plugins[_BACKEND.upper()]
+    c10d._new_group_with_tag = refuse
     try:
         yield
     finally:
-        if dist.is_initialized():
+        c10d._new_group_with_tag = new_group
+        if has_default_group():
             dist.destroy_process_group()
-        del dist.Backend._plugins[_BACKEND.upper()]
+
+
+def refuse_other_group() -> None:
+    if dist.is_initialized() and not has_default_group():
+        raise UnsupportedError(
+            "The fleet makes its own process group, and this script already has one. "
+            "Remove the call of init_process_group, or call destroy_process_group first."
+        )
 
 
 def has_default_group() -> bool:

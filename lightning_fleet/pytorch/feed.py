@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_fleet.training.dealer import Dealer
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.job import Job
 
@@ -20,6 +22,7 @@ class Feed(ABC):
         self.original = original
         self.loader = loader
         self.division = division
+        self.dealer: Dealer | None = None  # if its samples are dealt by index
         self.portions: deque[Portion] = deque()  # of batches yielded and not yet begun
 
     def __getattr__(self, name: str) -> Any:
@@ -40,7 +43,15 @@ class Feed(ABC):
     @abstractmethod
     def batches(self) -> Iterator[Any]: ...
 
-    def describe(self) -> Job:
+    def with_ends(self, skip: int) -> Iterator[tuple[Any, Portion, bool]]:
+        """A pass without its first steps: each batch, its portion, and whether it is the last."""
+        self.portions.clear()
+        items = itertools.islice(((batch, self.portions.popleft()) for batch in self.batches()), skip, None)
+        for item, following in itertools.pairwise(itertools.chain(items, [None])):
+            assert item is not None
+            yield *item, following is None
+
+    def describe(self, name: str) -> Job:
         """What must be the same on every machine."""
         return {}
 

@@ -33,21 +33,6 @@ Environment = Mapping[str, object]
 
 PATIENCE = 120.0
 POLL_INTERVAL = 0.02
-# Imported once by the fork server, which saves every child several seconds. Missing ones are skipped.
-_PRELOADED = [
-    "numpy.random",
-    "torch",
-    "torch._dynamo",
-    "torch.utils.tensorboard",
-    "torchmetrics",
-    "lightning.pytorch",
-    "numba",
-    "zeroconf.asyncio",
-    "cryptography.x509",
-    "spake2",
-    "pytest",
-    child.__name__,
-]
 
 _supervisors: list[list[Machine]] = []
 _open: set[Machine] = set()
@@ -256,7 +241,7 @@ def _context() -> ForkServerContext | SpawnContext:
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload([f"{__package__}.preload"])
     return context
 
 

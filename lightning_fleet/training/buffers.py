@@ -21,6 +21,16 @@ class Buffers:
         """Take the buffers as they are now to be the same everywhere."""
         self._agreed = {buffer.name: _mark(buffer) for buffer in self._replica.buffers()}
 
+    def agreed_values(self) -> list[tuple[Variable, Array]]:
+        """Of the buffers that are small enough to be remembered."""
+        marks = ((buffer, self._agreed.get(buffer.name)) for buffer in self._replica.buffers())
+        arrays = (
+            (buffer, np.frombuffer(mark, buffer.read(0, 0).dtype))
+            for buffer, mark in marks
+            if isinstance(mark, bytes)
+        )
+        return [(buffer, array) for buffer, array in arrays if len(array) == buffer.size]
+
     def changes(self) -> Changes:
         return {
             buffer.name: buffer.read().tobytes()

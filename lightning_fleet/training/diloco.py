@@ -16,7 +16,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes
 from lightning_fleet.training.averaging import Averager, Contribution
-from lightning_fleet.training.replica import Array, Parameter
+from lightning_fleet.training.replica import Array, Parameter, Variable
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.summation import Summation
 
@@ -46,6 +46,9 @@ class Diloco:
             else item.read().astype(np.float64 if item.is_double else np.float32)
             for item in parameters
         }
+
+    def merged_values(self) -> list[tuple[Variable, Array]]:
+        return [(item, self.anchors[item.name]) for item in self.parameters]
 
     def send(self, averager: Averager, codec: Codec, factor: float) -> None:
         deltas = {index: self.anchors[item.name] - item.read() for index, item in enumerate(self.parameters)}

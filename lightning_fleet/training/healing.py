@@ -23,12 +23,13 @@ from lightning_fleet.errors import FleetError, PeerError, RendezvousError
 from lightning_fleet.membership import Entry, Fleet, Journal, Phase, Position
 from lightning_fleet.net import Buffer, Bytes, PeerId
 from lightning_fleet.terminal import log, size
+from lightning_fleet.training.backlog import MAX_BYTES, Backlog
 from lightning_fleet.training.job import Job, differences, require_same
 from lightning_fleet.training.transfer import decode, encode, receive_entry, send_entry
 
 _REQUESTS = "healing"
 _DONOR, _FOLLOWER = 0, 1
-_BACKLOG_BYTES = 512 << 20  # past this, or twice the snapshot, the fleet waits for the follower
+OWN_LOOP: Job = {"the training loop": "the script's own"}
 _CLOSE_SECONDS = 0.3  # the replay that the fleet may be asked to wait for
 _GAIN_SECONDS = 5.0  # a follower that has not gained on the fleet for this long never will
 _LAST_CALL_SECONDS = 10.0
@@ -41,6 +42,7 @@ class _Request(Struct, frozen=True):
     channel: str
     job: Job
     held: Held
+    position: Position | None  # where it stands, if it can only replay from there
 
 
 class _Offer(Struct, frozen=True):
@@ -58,7 +60,7 @@ class _Feed:
     def __init__(self, fleet: Fleet, peer: PeerId, name: str, offer: _Offer, snapshot: Buffer) -> None:
         self._group = Group(fleet.mesh.channel(name), [fleet.me, peer], fleet.settings.patience)
         self._is_in_reach = functools.partial(fleet.reaches, peer)
-        self._limit = max(_BACKLOG_BYTES, 2 * len(snapshot))
+        self._limit = max(MAX_BYTES, 2 * len(snapshot))  # past this, the fleet waits for the follower
         self._entries: deque[Entry] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
@@ -69,7 +71,7 @@ class _Feed:
     def offer(self, entry: Entry) -> None:
         with self._changed:
             self._entries.append(entry)
-            self._bytes += _weight(entry)
+            self._bytes += entry.size
             self._changed.notify_all()
             while self._bytes > self._limit and self._is_in_reach() and not self.ended:
                 self._changed.wait(_POLL_SECONDS)
@@ -104,13 +106,9 @@ class _Feed:
             if not self._entries:
                 return None
             entry = self._entries.popleft()
-            self._bytes -= _weight(entry)
+            self._bytes -= entry.size
             self._changed.notify_all()
             return entry
-
-
-def _weight(entry: Entry) -> int:
-    return sum(map(len, (*entry.notes, *entry.results)))
 
 
 class Donor:
@@ -120,10 +118,12 @@ class Donor:
         self._fleet = fleet
         self._requests = fleet.mesh.channel(_REQUESTS)
         self._feeds: dict[PeerId, _Feed] = {}
+        self.backlog: Backlog | None = None  # for loops that cannot take a snapshot
 
     @property
     def has_followers(self) -> bool:
-        return bool(self._feeds)
+        """Whether any machine outside the view may replay what is committed now."""
+        return bool(self._feeds or (self.backlog and self.backlog.awaited))
 
     def serve(self, journal: Journal, job: Callable[[], Job], snapshot: Callable[[Held], Buffer]) -> None:
         """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
@@ -143,6 +143,24 @@ class Donor:
             state = states[request.held]
             log.info(f"Sending {size(len(state))} of state to {name}.")
             self._feeds[peer] = _Feed(self._fleet, peer, request.channel, offer, state)
+
+    def resend(self, journal: Journal) -> None:
+        """Answer whoever has asked, from the backlog. One beyond help is offered another position."""
+        assert self.backlog is not None
+        for peer in self._fleet.peers(Phase.STANDBY):
+            if request := self._latest_request(peer):
+                entries = self.backlog.since(request.position)
+                position = request.position if entries and request.position else journal.position
+                self.release([peer])
+                feed = _Feed(
+                    self._fleet, peer, request.channel, _Offer(OWN_LOOP, position, journal.electorate), b""
+                )
+                for entry in entries or ():
+                    feed.offer(entry)
+                if position == request.position:
+                    self._feeds[peer] = feed
+                else:
+                    feed.end()
 
     def offer(self, entry: Entry) -> None:
         for peer, feed in list(self._feeds.items()):
@@ -202,7 +220,9 @@ class Follower:
         self._least_lag, self._last_gain = math.inf, 0.0
 
     @classmethod
-    def start(cls, fleet: Fleet, job: Job, held: Held) -> tuple[Follower, Bytes]:
+    def start(
+        cls, fleet: Fleet, job: Job, held: Held = frozenset(), position: Position | None = None
+    ) -> tuple[Follower, Bytes]:
         """Fetch a snapshot from the most senior member, or from the next when that one goes."""
         deadline, patience = time.monotonic() + fleet.settings.timeout, fleet.settings.patience
         while running := fleet.wait_for(lambda: fleet.peers(Phase.READY), deadline - time.monotonic()):
@@ -210,7 +230,7 @@ class Follower:
             log.info(f"Fetching the state of the running job from {fleet.mesh.name_of(donor)}.")
             group = Group(fleet.channel(name, [donor]), [donor, fleet.me], patience)
             fleet.mesh.channel(_REQUESTS).send(
-                donor, "request", encode(_Request(name, job, held)), timeout=patience
+                donor, "request", encode(_Request(name, job, held, position)), timeout=patience
             )
             try:
                 offer = decode(group.receive_blob(_DONOR, "stream"), _Offer)

@@ -1,6 +1,6 @@
 """One machine's part in training one model. A framework calls, for each batch:
 
-    begin_batch, [begin_backward, on_gradient..., synchronize,] end_batch
+    begin_batch, anchor, [begin_backward, on_gradient..., synchronize,] end_batch
 
 with the bracketed calls around a backward pass that completes the gradients.
 """
@@ -19,7 +19,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes, PeerId
 from lightning_fleet.settings import Settings
-from lightning_fleet.training.agreement import Agreement, Fingerprint
+from lightning_fleet.training.agreement import Agreement, Fingerprint, digest
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.buffers import Changes
 from lightning_fleet.training.diloco import Diloco
@@ -27,6 +27,7 @@ from lightning_fleet.training.division import Accumulation, Division, Portion
 from lightning_fleet.training.gradients import GradientNote, GradientPass, keep_own
 from lightning_fleet.training.pilot import Pilot
 from lightning_fleet.training.plan import Plan
+from lightning_fleet.training.planner import Limits, Planner, options
 from lightning_fleet.training.replica import Parameter, Replica
 from lightning_fleet.training.steering import Report
 from lightning_fleet.training.summation import Summation
@@ -66,7 +67,7 @@ class Learner:
         self.loss: float | None = None  # of the last step; None if it had no sample
         self.contributors: tuple[PeerId, ...] = ()  # to the last round
         self._replica = replica
-        self._topk_ratio = settings.topk_ratio
+        self._settings = settings
         self._parameters: Sequence[Parameter] = ()
         self._averagers: dict[tuple[str, ...], Averager] = {}
         self._pass: GradientPass | None = None
@@ -79,13 +80,17 @@ class Learner:
         """Whether machines step on their own between merges."""
         return self.plan.sync_every > 1
 
-    def start(self, choices: list[tuple[str, int]]) -> None:
-        """With equal replicas, and the (compression, sync_every) that the planner may choose from."""
+    def start(self, limits: Limits) -> None:
+        """With equal replicas."""
         self._trainable()
-        self._adopt(self.pilot.start(choices, self._count_values()))
+        planner = Planner(options(self._settings, limits), overlaps=limits.overlaps)
+        self._adopt(self.pilot.start(planner, self._count_values()))
 
     def begin_batch(self) -> None:
         self.pilot.meter.begin_batch()
+
+    def anchor(self) -> None:
+        """The weights are about to be trained."""
         if self.is_local and not (self._interval.steps or self.diloco.is_sending):
             self.diloco.anchor(self._trainable())
 
@@ -120,8 +125,8 @@ class Learner:
         self._has_stepped = True
         self.pilot.count_step(self._count_values())
 
-    def end_batch(self, portion: Portion, stop: bool) -> None:
-        self.pilot.meter.end_batch(portion)
+    def end_batch(self, portions: Sequence[Portion], stop: bool) -> None:
+        self.pilot.meter.end_batch(portions)
         has_stepped, self._has_stepped = self._has_stepped, False
         if self.is_local:
             self._wants_stop |= stop
@@ -145,6 +150,26 @@ class Learner:
             self._send_delta()
             self._merge_delta()
         self.diloco.anchors = {}
+
+    def step_back(self) -> Callable[[], None] | None:
+        """Put the last merged model in place of the local one, if there is one. Returns what undoes that."""
+        if not self.diloco.anchors:
+            return None
+        merged = [*self.diloco.merged_values(), *self.agreement.buffers.agreed_values()]
+        own = [variable.read().copy() for variable, _ in merged]
+        for variable, values in merged:
+            variable.write(values)
+        shown = [digest(variable) for variable, _ in merged]
+
+        def undo() -> None:
+            if shown == [digest(variable) for variable, _ in merged]:
+                for (variable, _), values in zip(merged, own, strict=True):
+                    variable.write(values)
+            else:  # the user has loaded other weights since, which end the local steps
+                self.diloco, self._interval = Diloco(self.rounds), _Interval()
+                self.align()
+
+        return undo
 
     def align(self) -> None:
         """Make the replicas the same bit for bit. Under DiLoCo each optimizer's state is its own."""
@@ -286,4 +311,4 @@ class Learner:
         return GradientPass(self._parameters, Summation(self.rounds, self._averager(), mine), early)
 
     def _codec(self) -> codecs.Codec:
-        return codecs.codec(self.plan.compression, codecs.warmup_ratio(self._topk_ratio, self.step))
+        return codecs.codec(self.plan.compression, codecs.warmup_ratio(self._settings.topk_ratio, self.step))

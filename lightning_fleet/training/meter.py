@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from lightning_fleet.terminal import count, size
 from lightning_fleet.training.division import Portion
@@ -16,7 +17,7 @@ class Meter:
         self._rounds = rounds
         self.compute_seconds = self.wait_seconds = 0.0  # of the last batch
         self._timings: list[tuple[int, float]] = []
-        self._steps = self._samples = 0
+        self.steps = self._samples = 0
         self._seconds = self._ring_bytes = 0.0
         self._began = self._waited = 0.0
         self._bytes_before = rounds.fleet.mesh.bytes_sent
@@ -27,17 +28,18 @@ class Meter:
     def begin_batch(self) -> None:
         self._began, self._waited = time.perf_counter(), self._rounds.seconds_waited
 
-    def end_batch(self, portion: Portion) -> None:
+    def end_batch(self, portions: Sequence[Portion]) -> None:
+        """Several, if they were fetched together."""
         seconds = time.perf_counter() - self._began
         self.wait_seconds = self._rounds.seconds_waited - self._waited
         self.compute_seconds = seconds - self.wait_seconds
-        self._timings.append((portion.count, self.compute_seconds))
-        self._samples += portion.total
+        self._timings += [(portion.count, self.compute_seconds / len(portions)) for portion in portions]
+        self._samples += sum(portion.total for portion in portions)
         self._seconds += seconds
 
     def count_step(self, values: int) -> None:
         members = len(self._rounds.members)
-        self._steps += 1
+        self.steps += 1
         self._ring_bytes += 4 * values * 2 * (members - 1) / members
 
     def take_timings(self) -> list[tuple[int, float]]:
@@ -64,7 +66,7 @@ class Meter:
         }
 
     def traffic(self) -> str:
-        sent = f"Sent {size(self.wire_bytes)} in {count(self._steps, 'step')}"
+        sent = f"Sent {size(self.wire_bytes)} in {count(self.steps, 'step')}"
         saved = self._ring_bytes - self.wire_bytes
         if saved <= 0:
             return f"{sent}."

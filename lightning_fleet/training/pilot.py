@@ -9,6 +9,7 @@ from typing import Any
 from lightning_fleet.errors import MismatchError
 from lightning_fleet.host import Monitor
 from lightning_fleet.net import PeerId
+from lightning_fleet.terminal import log
 from lightning_fleet.training import probe
 from lightning_fleet.training.division import Division
 from lightning_fleet.training.meter import Meter
@@ -35,8 +36,8 @@ class Pilot:
         self._wait = 0.0
         self._has_news = False
 
-    def start(self, choices: list[tuple[str, int]], values: int) -> Plan:
-        self.steering.planner = Planner(choices)
+    def start(self, planner: Planner, values: int) -> Plan:
+        self.steering.planner = planner
         plan = self._plan(values)
         self.meter.start()
         return plan
@@ -84,7 +85,28 @@ class Pilot:
             self._rounds.withdraw()
         return self._plan(values)
 
-    def summary(self) -> str:
+    def shares(self) -> dict[str, float]:
+        """Each machine's part of the global batch, by name."""
+        name = self._rounds.fleet.mesh.name_of
+        return {name(member): share for member, share in self._division.fractions().items()}
+
+    def health(self) -> dict[str, float]:
+        name, scores = self._rounds.fleet.mesh.name_of, self.steering.health
+        return {name(member): scores[member] for member in self._division.shares if member in scores}
+
+    def scalars(self) -> dict[str, float]:
+        shares = {f"fleet/share/{name}": share for name, share in self.shares().items()}
+        return (
+            self.meter.scalars()
+            | shares
+            | {f"fleet/health/{name}": score for name, score in self.health().items()}
+        )
+
+    def tell_summary(self) -> None:
+        if self.meter.steps:
+            log.info(self._summary())
+
+    def _summary(self) -> str:
         speeds = {member: self.steering.balancer.pace(member).speed or 0.0 for member in self._rounds.members}
         fastest = max(speeds, key=speeds.__getitem__)
         if len(speeds) == 1 or not speeds[fastest]:

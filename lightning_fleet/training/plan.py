@@ -22,19 +22,11 @@ _COSTS = {
     "1bit": (1.07, 2.5e-9),
     "topk": (1.6, 8e-9),
 }
-# What each further machine adds to a step's learning, where the first adds 1: see docs/performance.md.
-_EXACT_YIELD = 0.7
-_CODEC_YIELD = {
-    "none": 1.0,
-    "fp16": 1.0,
-    "bf16": 1.0,
-    "int8": 1.0,
-    "4bit": 0.99,
-    "2bit": 0.96,
-    "1bit": 0.75,
-    "topk": 0.1,
-}
-_INTERVAL_YIELD = {1: 1.0, 5: 0.62, 10: 0.52, 20: 0.38, 50: 0.2, 100: 0.1}
+# What each further machine adds to a step's learning, where the first adds 1, and the part of that which a
+# codec or an interval keeps. Medians of the quality table in docs/performance.md; above 20 steps, guesses.
+_EXACT_YIELD = 0.47
+_CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit": 0.38, "topk": 0.73}
+_INTERVAL_YIELD = {1: 1.0, 5: 0.64, 10: 0.64, 20: 0.57, 50: 0.3, 100: 0.15}
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
 _OVERLAP = 0.55  # the part of a step in which gradients can already travel
@@ -73,6 +65,7 @@ class Situation:
     compute: float  # seconds for a step on the slowest member
     strength: float  # the fleet's compute, in units of its fastest member
     network: Network
+    overlaps: bool = True
 
     def transfer_seconds(self, compression: str) -> float:
         sent = 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
@@ -87,7 +80,7 @@ class Situation:
         """Seconds that synchronising adds to a step."""
         transfer, coding = self.transfer_seconds(plan.compression), self.values * _COSTS[plan.compression][1]
         if plan.sync_every == 1:
-            exposed = max(transfer - _OVERLAP * self.compute, transfer * _LAST_BUCKET)
+            exposed = max(transfer - self.overlaps * _OVERLAP * self.compute, transfer * _LAST_BUCKET)
             return exposed + 2 * self.network.latency + coding / 2
         exposed = max(transfer - plan.delay * self.compute, 0.0)
         return (exposed + self.network.latency + 3 * coding) / plan.sync_every

@@ -21,6 +21,7 @@ _WINDOW = 7  # rounds whose waits are judged together
 _SURPRISE = 0.25  # of a step's time
 _PROBE_EVERY_SECONDS = 120.0
 _DELTA_CODEC = "2bit"
+_INTERVALS_IN_A_RUN = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Limits:
 
     longest_interval: float = math.inf
     exact_only: bool = False
+    overlaps: bool = True  # whether gradients are ready one by one, during the backward pass
+
+    @classmethod
+    def of_run(cls, steps: float, steps_in_a_row: float, *, overlaps: bool) -> Limits:
+        """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
+        return cls(min(steps / _INTERVALS_IN_A_RUN, steps_in_a_row), overlaps=overlaps)
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
@@ -47,7 +54,8 @@ def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
 class Planner:
     """Fed the same numbers on every machine, so that all decide alike."""
 
-    def __init__(self, choices: list[tuple[str, int]]) -> None:
+    def __init__(self, choices: list[tuple[str, int]], *, overlaps: bool = True) -> None:
+        self.overlaps = overlaps
         self.plan = Plan(*choices[0])
         self.network: Network | None = None
         self.is_announced = False

@@ -10,14 +10,14 @@ from typing import NoReturn
 import numpy as np
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.errors import MismatchError, QuorumError
+from lightning_fleet.errors import MismatchError, PeerError, QuorumError
 from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, View, ViewEnded
 from lightning_fleet.membership.handover import Outcome, Send, hand_over
 from lightning_fleet.membership.journal import NoQuorum, Standing
 from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import count, log, printable
-from lightning_fleet.training.healing import Donor, Follower
+from lightning_fleet.training.healing import OWN_LOOP, Donor, Follower
 from lightning_fleet.training.job import Job, require_same
 from lightning_fleet.training.transfer import decode, encode, receive_entry, send_entry
 
@@ -103,11 +103,13 @@ class Rounds:
 
         if self.is_detached:
             return attempt(Group(self.fleet.mesh.channel("alone"), [self.me], self.fleet.settings.patience))
-        started = time.perf_counter()
+        started, position = time.perf_counter(), self.journal.position
         try:
             entry = self._replayed() or self._committed(attempt)
         except Superseded:
-            if not self.may_fall_behind:
+            if self.donor.backlog is not None:
+                self._ask_for_replay()
+            elif not self.may_fall_behind:
                 raise
             return self.agree(label, note, work, samples)
         self.seconds_waited += time.perf_counter() - started
@@ -115,6 +117,9 @@ class Rounds:
             raise self._out_of_step(entry.members[0], entry.heading.label, label)
         self.fleet.report_progress(self.journal.position.rounds)
         self.donor.offer(entry)
+        if self.donor.backlog is not None and self.follower is None:
+            self.donor.backlog.add(position, entry)
+            self.donor.resend(self.journal)
         self._note_members(entry.members)
         return entry
 
@@ -152,6 +157,22 @@ class Rounds:
         if self.follower is not None:
             self.follower.close()
             self.follower = None
+
+    def finish_replays(self) -> None:
+        if not self.is_detached:
+            self.donor.finish(lambda: self.donor.resend(self.journal), ())
+
+    def _ask_for_replay(self) -> None:
+        self.follower, _ = Follower.start(self.fleet, OWN_LOOP, position=self.journal.position)
+        self._group = None
+        if self.follower.position != self.journal.position:
+            self.stop_following()
+            self.fleet.close("it cannot catch up")
+            raise PeerError(
+                "The other machines went on without this one, and a loop of your own cannot jump to where "
+                "they are: it was away too long, or trained on by itself meanwhile. They will finish the "
+                "job. To take part again, start all machines from one of their checkpoints."
+            )
 
     def _replayed(self) -> Entry | None:
         entry = self.follower.next_entry() if self.follower else None
@@ -211,6 +232,11 @@ class Rounds:
                 log.warning(f"{self.fleet.names(outcome.decision.members)} trained on without this machine.")
                 self.withdraw()
             else:
+                if self.donor.backlog is not None:
+                    here = outcome.decision.members
+                    self.donor.backlog.note_view(
+                        set(self.members) - set(here), self.fleet.ended().union(here), self.journal.kept
+                    )
                 return Group(channel, outcome.decision.members, self.fleet.settings.patience), outcome.missed
         raise QuorumError(
             f"{shortfall} Gave up after {self.fleet.settings.timeout:g} s. Check the network, then resume "
@@ -266,13 +292,13 @@ class Rounds:
 _open: list[Rounds] = []
 
 
-def connect(settings: Settings) -> Rounds:
+def connect(settings: Settings, least: int = 1) -> Rounds:
     """This process's fleet. It stays formed between jobs, so that `test` finds the machines of `fit`."""
     for rounds in _open:
         if not rounds.fleet.closed and settings.code in (None, rounds.fleet.code):
             return rounds
         rounds.fleet.close()
-    fleet = Fleet(settings)
+    fleet = Fleet(settings, least=least)
     fleet.open()
     _open[:] = [Rounds(fleet)]
     return _open[0]

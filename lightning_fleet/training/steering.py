@@ -42,6 +42,7 @@ class Preferences:
     balance: bool = True
     caps: Mapping[str, float] = field(default_factory=dict)  # the most of a global batch
     weights: Mapping[str, float] = field(default_factory=dict)  # fixed, instead of measured
+    may_bench: bool = True  # only where a machine can come back by way of a snapshot
 
 
 class Steering:
@@ -100,7 +101,7 @@ class Steering:
                 pace.count / speed for pace, speed in zip(paces, speeds, strict=True)
             )
             strength = self._batches_per_step * sum(pace.count for pace in paces) / compute / max(speeds)
-        situation = Situation(len(members), values, compute, strength, planner.network)
+        situation = Situation(len(members), values, compute, strength, planner.network, planner.overlaps)
         planner.reconsider(situation, is_timed=is_timed)
         if is_timed and (planner.plan != before or not planner.is_announced):
             planner.is_announced = True
@@ -138,7 +139,7 @@ class Steering:
 
     def _bench(self, counts: Mapping[PeerId, int], division: Division) -> PeerId | None:
         found = self.balancer.straggler(counts, division.least)
-        if found is None:
+        if found is None or not self.preferences.may_bench:
             return None
         member, seconds, without = found
         if (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterable, Iterator
 
 from lightning_fleet.collectives.group import Group
@@ -21,14 +22,14 @@ class Summation:
         self.averager = averager
         self.mine = mine
         self.everything = range(len(averager.buckets))
-        self._journal = rounds.journal
-        self._began_at = rounds.journal.position
+        self._tag = str(rounds.journal.position.rounds)
+        # Not a method of ours: that would be a cycle, and keep the gradients until the collector runs.
+        self._release_last_result = functools.partial(rounds.journal.release, rounds.journal.position)
         self._attempt: Reduction | None = None
 
     def offer(self, group: Group, buckets: Iterable[int]) -> None:
         if self._attempt is None or self._attempt.group is not group:
-            tag = str(self._began_at.rounds)
-            self._attempt = Reduction(self.averager, group, tag, self.mine, self._release_last_result)
+            self._attempt = Reduction(self.averager, group, self._tag, self.mine, self._release_last_result)
         with contextlib.suppress(ViewEnded):  # the round will find out, and retry
             for index in buckets:
                 self._attempt.offer(index)
@@ -42,6 +43,3 @@ class Summation:
         if self._attempt is not None and self._attempt.group.channel.name == entry.heading.view:
             self._attempt.feed_back()
         return self.averager.unpack(entry.results, buckets, self.mine.codec, scale)
-
-    def _release_last_result(self) -> None:
-        self._journal.release(self._began_at)

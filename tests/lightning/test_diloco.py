@@ -1,15 +1,18 @@
 """Local steps between merges."""
 
 import copy
+import gc
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lightning_fleet.testing import run_fleet
+from lightning_fleet.training.averaging import Contribution
 from lightning_fleet.training.diloco import OUTER_MOMENTUM, OUTER_RATE
 from tests.lightning.parts import Regression, assert_one_model, dataset, loader, trainer
 
@@ -119,6 +122,27 @@ def test_a_checkpoint_resumes_with_the_outer_momentum():
     start = Regression().state_dict()
     for name, weights in whole[0].items():  # not equal: each machine's own momentum is not kept
         assert (resumed[0][name] - weights).norm() < 0.5 * (weights - start[name]).norm()
+
+
+def count_live_gradients(index):
+    gc.disable()
+    seen = []
+
+    class Watched(Regression):
+        def on_before_optimizer_step(self, optimizer):
+            seen.append(StorageWeakRef(self.head.weight.grad.untyped_storage()))
+
+    fitting = trainer(max_steps=12)
+    fitting.fit(Watched(), loader(8, 800))
+    sums = sum(type(each) is Contribution for each in gc.get_objects())
+    return sum(not storage.expired() for storage in seen), sums
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_old_gradients_and_deltas_are_freed_without_the_collector(every):
+    for gradients, sums in run_fleet(count_live_gradients, 2, env=local(every, "none")):
+        assert gradients <= 1
+        assert sums == 0
 
 
 def fit_the_head(index):

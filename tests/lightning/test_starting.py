@@ -12,7 +12,8 @@ import torch
 from lightning.pytorch.accelerators import MPSAccelerator
 
 from lightning_fleet import FleetStrategy, MismatchError, RendezvousError, SettingsError, UnsupportedError
-from lightning_fleet.lightning.seams import Seam, find, wrap
+from lightning_fleet.lightning.seams import Seam, wrap
+from lightning_fleet.seams import find
 from lightning_fleet.testing import member_env, run_fleet, start_command
 from tests.lightning.parts import Regression, assert_one_model, loader, trainer
 

@@ -1,0 +1,1 @@
+"""`accelerate launch --config fleet.yaml`. `registration` loads these modules; users import none."""

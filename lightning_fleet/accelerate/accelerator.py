@@ -1,0 +1,210 @@
+"""Every method of Accelerate that we wrap in the script. Each function takes the stock one first."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.state import PartialState
+from accelerate.utils import operations
+from torch import Tensor, nn
+
+from lightning_fleet.accelerate.loader import FleetLoader
+from lightning_fleet.accelerate.state import seat
+from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.seams import patch
+from lightning_fleet.training.folders import newest_copy
+
+Stock = Callable[..., Any]
+
+_loops: WeakKeyDictionary[object, TorchLoop] = WeakKeyDictionary()  # of accelerators and what they prepared
+_last_trained: list[TorchLoop] = []
+_trackers: WeakKeyDictionary[Accelerator, Callable[[], None]] = WeakKeyDictionary()  # not yet started
+
+
+def loop_of(accelerator: Accelerator) -> TorchLoop:
+    if accelerator not in _loops:
+        settings = seat().settings
+        settings = dataclasses.replace(
+            settings, split_batches=settings.split_batches or accelerator.split_batches
+        )
+        accelerator.project_configuration.save_on_each_node = True
+        _loops[accelerator] = TorchLoop(seat().rounds, settings, accelerator.device)
+    return _loops[accelerator]
+
+
+def prepare_model(
+    stock: Stock,
+    self: Accelerator,
+    model: nn.Module,
+    device_placement: Any = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    prepared = stock(self, model, device_placement, evaluation_mode=True)  # which leaves out torch's DDP
+    loop_of(self).add_model(model)
+    return prepared
+
+
+def prepare_optimizer(stock: Stock, self: Accelerator, *arguments: Any, **keywords: Any) -> Any:
+    prepared = stock(self, *arguments, **keywords)
+    _loops[prepared] = loop_of(self)
+    _loops[prepared].add_optimizer(prepared.optimizer)
+    return prepared
+
+
+def prepare_scheduler(stock: Stock, self: Accelerator, scheduler: Any) -> Any:
+    prepared = stock(self, scheduler)
+    _loops[prepared] = loop_of(self)
+    return prepared
+
+
+def prepare_data_loader(
+    stock: Stock,
+    self: Accelerator,
+    data_loader: Any,
+    device_placement: Any = None,
+    slice_fn_for_dispatch: Any = None,
+) -> Any:
+    if not getattr(data_loader, "_is_accelerate_prepared", False):
+        moves = self.device_placement if device_placement is None else device_placement
+        data_loader = FleetLoader(data_loader, loop_of(self), self, moves=moves)
+    return stock(self, data_loader)
+
+
+def backward(stock: Stock, self: Accelerator, loss: Tensor, **keywords: Any) -> None:
+    _last_trained[:] = [loop_of(self)]
+    loop_of(self).backward(loss, lambda weighted: stock(self, weighted, **keywords), self.scaler)
+
+
+def no_sync(stock: Stock, self: Accelerator, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return loop_of(self).no_sync()
+
+
+def gather_for_metrics(
+    stock: Stock, self: Accelerator, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    loader = self.gradient_state.active_dataloader
+    if isinstance(loader, FleetLoader):
+        use_gather_object |= not _holds_only_tensors(input_data)
+        input_data = loader.without_padding(input_data)
+    return stock(self, input_data, use_gather_object)
+
+
+def save_state(stock: Stock, self: Accelerator, *arguments: Any, **keywords: Any) -> Any:
+    """Needs no round, because scripts also call it on the main process alone."""
+    with loop_of(self).merged_model(), _as_node():
+        return stock(self, *arguments, **keywords)
+
+
+def load_state(
+    stock: Stock, self: Accelerator, input_dir: Any = None, *arguments: Any, **keywords: Any
+) -> None:
+    if input_dir is None and not self.project_configuration.automatic_checkpoint_naming:
+        return stock(self, None, *arguments, **keywords)  # type: ignore[no-any-return]
+    if input_dir is None:
+        saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
+        input_dir = max(saved, key=lambda path: (len(path.name), path.name), default=None)
+    loop_of(self).align()
+    with newest_copy(seat().rounds, input_dir and Path(input_dir).expanduser()) as folder, _as_node():
+        stock(self, str(folder), *arguments, **keywords)
+    return loop_of(self).align(force=True)
+
+
+def init_trackers(stock: Stock, self: Accelerator, *arguments: Any, **keywords: Any) -> None:
+    stock(self, *arguments, **keywords)
+    if not self.is_main_process:
+        _trackers[self] = functools.partial(stock, self, *arguments, **keywords)
+
+
+def log(
+    stock: Stock, self: Accelerator, values: Any, step: int | None = None, *arguments: Any, **keywords: Any
+) -> None:
+    if self.is_main_process and self in _trackers:  # it has taken over from one that was lost
+        _trackers.pop(self)()
+    if self in _loops and _loops[self].learner.step:
+        values = {**values, **_loops[self].learner.pilot.scalars()}
+    stock(self, values, step, *arguments, **keywords)
+
+
+def end_training(stock: Stock, self: Accelerator) -> None:
+    _trackers.pop(self, None)
+    if self in _loops:
+        _loops[self].align()
+    stock(self)
+
+
+def free_memory(stock: Stock, self: Accelerator, *objects: Any) -> Any:
+    if self in _loops:
+        _loops[self].restart()
+    return stock(self, *objects)
+
+
+def _step_optimizer(stock: Stock, self: AcceleratedOptimizer, closure: Any = None) -> Any:
+    if self not in _loops or not self.gradient_state.sync_gradients:
+        return stock(self, closure)
+    return _loops[self].step(self.optimizer, lambda: stock(self, closure), self.scaler)
+
+
+def _step_scheduler(stock: Stock, self: AcceleratedScheduler, *arguments: Any, **keywords: Any) -> Any:
+    """It steps once for each process, and the global batch stays the same when one is lost."""
+    with seat().pretending(
+        num_processes=_loops[self].division.span if self in _loops else seat().rounds.size
+    ):
+        return stock(self, *arguments, **keywords)
+
+
+def _wait_for_everyone(stock: Stock, self: PartialState) -> None:
+    for loop in _last_trained:
+        loop.barrier()
+    seat().rounds.exchange("a barrier")
+
+
+def _gather(stock: Stock, data: Any) -> Any:
+    """Shares differ, so the machines' tensors may differ in length."""
+    concatenate = functools.partial(elastic.concatenate_all, seat().rounds)
+    return operations.recursively_apply(concatenate, data, error_on_other_type=True)
+
+
+def _gather_object(stock: Stock, items: Any) -> list[Any]:
+    return [item for theirs in objects.gather(seat().rounds, "gather_object", items) for item in theirs]
+
+
+def _as_node() -> contextlib.AbstractContextManager[None]:
+    """Each folder is a whole checkpoint, with a main process of its own to write it and to prune."""
+    return seat().pretending(process_index=seat().local_index)
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    try:
+        operations.recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+def patches() -> Iterator[tuple[object, str, Stock]]:
+    for function in (
+        prepare_model, prepare_optimizer, prepare_scheduler, prepare_data_loader, backward, no_sync,
+        gather_for_metrics, save_state, load_state, init_trackers, log, end_training, free_memory,
+    ):  # fmt: skip
+        yield Accelerator, function.__name__, function
+    yield AcceleratedOptimizer, "step", _step_optimizer
+    yield AcceleratedScheduler, "step", _step_scheduler
+    yield PartialState, "wait_for_everyone", _wait_for_everyone
+    yield operations, "_gpu_gather", _gather
+    yield operations, "_gpu_gather_object", _gather_object
+
+
+@functools.cache
+def install() -> None:
+    for owner, name, around in patches():
+        patch(owner, name, around)

@@ -1,0 +1,86 @@
+"""In the script: Accelerate's state becomes this machine's place in the fleet, and follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
+from lightning_fleet.registration import ACCELERATE_MARKER, NAME, load
+from lightning_fleet.settings import Settings
+from lightning_fleet.training import folders
+from lightning_fleet.training.loop import join
+
+
+class Seat:
+    """Machines that work in one folder count as one node, so that each folder has a local main process."""
+
+    def __init__(self) -> None:
+        os.environ.pop(ACCELERATE_MARKER, None)  # loader workers may run the script's top level again
+        self.settings = Settings.resolve()
+        self.rounds = join(self.settings)
+        self._neighbours = folders.neighbours(self.rounds, Path.cwd())
+        self._pretence: dict[str, int] = {}
+        self._group = ExitStack()
+        self.rounds.on_change = self.announce
+
+    @property
+    def local_index(self) -> int:
+        here = [member for member in self.rounds.members if member in self._neighbours]
+        return here.index(self.rounds.me) if self.rounds.me in here else len(here)
+
+    def open_group(self) -> None:
+        """Again after `end_training`, which destroys it."""
+        if not has_default_group():
+            refuse_other_group()
+            self._group.close()
+            self._group.enter_context(default_group(self.rounds))
+
+    def announce(self) -> None:
+        place = {
+            "backend": NAME,
+            "distributed_type": DistributedType.MULTI_CPU,  # the one type that assumes nothing of the device
+            "num_processes": self.rounds.size,
+            "process_index": self.rounds.rank,
+            "local_process_index": self.local_index,
+        }
+        for shared in (PartialState._shared_state, AcceleratorState._shared_state):
+            if shared != {}:
+                shared.update(place | self._pretence)
+
+    @contextlib.contextmanager
+    def pretending(self, **values: int) -> Iterator[None]:
+        before, self._pretence = self._pretence, self._pretence | values
+        try:
+            self.announce()
+            yield
+        finally:
+            self._pretence = before
+            self.announce()
+
+
+@functools.cache
+def seat() -> Seat:
+    load("lightning_fleet.accelerate.accelerator.install")()
+    return Seat()
+
+
+def initialize(stock: Callable[..., None], state: PartialState, *arguments: Any, **keywords: Any) -> None:
+    """Accelerate sets itself up as for one process, which picks the machine's own device: MPS on a Mac."""
+    is_new = PartialState._shared_state == {}
+    if is_new:
+        seat().open_group()
+    stock(state, *arguments, **(keywords | {"backend": None}))
+    if is_new:
+        seat().announce()
+    if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
+        load("lightning_fleet.accelerate.trainer.install")()

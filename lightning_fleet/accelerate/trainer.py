@@ -1,0 +1,79 @@
+"""What Hugging Face's Trainer needs beyond Accelerate: token weights, and checkpoints on every disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from lightning_fleet.accelerate.accelerator import loop_of
+from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.seams import find, patch
+from lightning_fleet.training.folders import newest_copy
+
+
+class _Aligner(TrainerCallback):
+    """One model before each checkpoint and at the end; and a new rank 0 takes over the logs."""
+
+    def __init__(self, loop: TorchLoop) -> None:
+        self._loop = loop
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.planned_steps = state.max_steps
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_save or control.should_training_stop:
+            self._loop.align()
+        state.is_world_process_zero = args.process_index == 0
+        state.is_local_process_zero = args.local_process_index == 0
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.align()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.align(force=args.load_best_model_at_end)
+
+
+def train(
+    stock: Callable[..., Any], self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any
+) -> Any:
+    loop = loop_of(self.accelerator)
+    self.args.save_on_each_node = True
+    self.args.average_tokens_across_devices = False  # the round weighs by tokens, without a gather of its own
+    with contextlib.ExitStack() as undo:
+        self.add_callback(aligner := _Aligner(loop))
+        undo.callback(self.remove_callback, aligner)
+        path = resume_from_checkpoint
+        if path is True:
+            path = get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
+        # Scripts often look for a checkpoint on their own disk, and only some may find one.
+        if any(note[0] for note in loop.rounds.exchange("resuming", bytes([bool(resume_from_checkpoint)]))):
+            path = str(undo.enter_context(newest_copy(loop.rounds, Path(path) if path else None)))
+        return stock(self, path, *arguments, **keywords)
+
+
+def get_batch_samples(stock: Callable[..., Any], self: Any, batches: Any, count: int, device: Any) -> Any:
+    loop, real = loop_of(self.accelerator), []
+
+    def noted(batch: Any) -> Any:
+        if loop.portion is None or not loop.portion.is_ghost:
+            real.append(batch)
+        return batch
+
+    samples, tokens = stock(self, map(noted, batches), count, device)
+    if tokens is not None:
+        if 0 < len(real) < len(samples):
+            tokens = find(self, "_get_num_items_in_batch")(real, device)
+        loop.weight = float(tokens) if real else 0.0
+    return samples, tokens
+
+
+@functools.cache
+def install() -> None:
+    patch(Trainer, "train", train)
+    patch(Trainer, "get_batch_samples", get_batch_samples)

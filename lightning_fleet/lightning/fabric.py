@@ -1,0 +1,157 @@
+"""The strategy for Fabric, apart from its base class, which differs between Lightning's two packages."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.lightning.checkpoints import Checkpoints
+from lightning_fleet.lightning.metrics import elastic_torchmetrics
+from lightning_fleet.lightning.place import Place
+from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
+from lightning_fleet.seams import patch
+from lightning_fleet.training.folders import newest_copy
+from lightning_fleet.training.loop import join
+from lightning_fleet.training.rounds import Rounds
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies.strategy import Strategy as _Base
+else:
+    _Base = object
+
+T = TypeVar("T")
+_until_exit = ExitStack()
+
+
+class FabricBehaviour(Place, _Base):
+    package: ClassVar[str]
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._loop: TorchLoop | None = None
+        self._may_shard = False
+        self._backward_sync_control = self  # type: ignore[assignment]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loop": None}
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self._loop.rounds if self._loop else None
+
+    @property
+    def loop(self) -> TorchLoop:
+        if self._loop is None:
+            raise UnsupportedError("The fleet forms when Fabric is launched. Call fabric.launch() first.")
+        return self._loop
+
+    @property
+    def node_rank(self) -> int:
+        return self.global_rank
+
+    @property
+    def distributed_sampler_kwargs(self) -> None:
+        """Fabric reads this just before `process_dataloader`, unless `use_distributed_sampler` is off."""
+        self._may_shard = True
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self._loop is not None:
+            return
+        self._warn_of_idle_devices()
+        elastic.refuse_other_group()
+        rounds = join(self.settings_for_fleet())
+        if not elastic.has_default_group():
+            _until_exit.close()
+            _until_exit.enter_context(elastic.default_group(rounds))
+            _until_exit.enter_context(elastic_torchmetrics(rounds))
+        self._loop = TorchLoop(rounds, self.settings, self.root_device)
+        patch(
+            importlib.import_module(f"{self.package}.fabric"),
+            "_InfiniteBarrier",
+            _barrier_without_gloo(rounds),
+        )
+        rounds.on_change = lambda: setattr(rank_zero_only, "rank", rounds.rank)
+        rounds.on_change()
+
+    def module_to_device(self, module: nn.Module) -> None:
+        module.to(self.root_device)
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        self.loop.add_model(module)
+        return module
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self.loop.add_optimizer(optimizer)
+        return optimizer
+
+    def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+        may_shard, self._may_shard = self._may_shard, False
+        return LoopLoader(dataloader, self.loop, sharded_by_user=not may_shard)
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        return self.loop.no_sync(enabled)
+
+    def backward(self, tensor: Tensor, module: nn.Module | None, *arguments: Any, **keywords: Any) -> None:
+        stock = super().backward
+        self.loop.backward(
+            tensor, lambda weighted: stock(weighted, module, *arguments, **keywords), self._scaler
+        )
+
+    def optimizer_step(self, optimizer: Any, **keywords: Any) -> Any:
+        stock = super().optimizer_step
+        return self.loop.step(optimizer, lambda: stock(optimizer, **keywords), self._scaler)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return elastic.stack_all(self.loop.rounds, tensor if sync_grads else tensor.detach())
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        portion = self.loop.portion  # within a pass, values are means over unequal shares
+        return elastic.reduce_named(self.loop.rounds, tensor, reduce_op, portion.count if portion else None)
+
+    def barrier(self, name: str | None = None) -> None:
+        self.loop.barrier()
+        self.loop.rounds.exchange(f"a barrier ({name})" if name else "a barrier")
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return objects.broadcast(self.loop.rounds, "a broadcast", lambda: obj, src)
+
+    def save_checkpoint(self, path: Any, state: Any, storage_options: Any = None, filter: Any = None) -> None:  # noqa: A002
+        self.loop.align()
+        checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
+        Checkpoints(self, self.loop.rounds).save(checkpoint, str(path), storage_options)
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        self.loop.align()
+        with ExitStack() as undo:
+            if "://" not in str(path):
+                path = undo.enter_context(newest_copy(self.loop.rounds, Path(path).expanduser()))
+            rest = super().load_checkpoint(path, *arguments, **keywords)
+        self.loop.align(force=True)
+        return rest
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.precision, "scaler", None)
+
+
+def _barrier_without_gloo(rounds: Rounds) -> Callable[[object], contextlib.AbstractContextManager[Any]]:
+    """For `rank_zero_first`."""
+
+    @contextlib.contextmanager
+    def barrier(stock: object) -> Iterator[Callable[[], object]]:
+        yield lambda: rounds.exchange("a barrier")
+        rounds.exchange("a barrier")
+
+    return barrier

@@ -1,0 +1,74 @@
+"""What the strategies for Trainer and for Fabric share: their settings, and this machine's place."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import log
+from lightning_fleet.training.rounds import Rounds
+
+
+class Place:
+    """Opens no socket until it is run: spawned loader workers build it again, and must not join."""
+
+    local_rank = 0
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = Settings.resolve(**settings)
+        self.parallel_devices: list[torch.device] = []
+        self._num_nodes = 1
+
+    @property
+    def rounds(self) -> Rounds | None:
+        """None until the fleet has formed."""
+        raise NotImplementedError
+
+    def settings_for_fleet(self) -> Settings:
+        """`num_nodes` is an argument too, so it goes before the environment."""
+        return (
+            dataclasses.replace(self.settings, nodes=self._num_nodes)
+            if self._num_nodes > 1
+            else self.settings
+        )
+
+    @property
+    def global_rank(self) -> int:
+        return self.rounds.rank if self.rounds else 0
+
+    @property
+    def world_size(self) -> int:
+        return self.rounds.size if self.rounds else self.settings_for_fleet().nodes or 1
+
+    @property
+    def num_nodes(self) -> int:
+        return self.world_size
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = Settings.resolve({}, nodes=count).nodes or 1
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:  # noqa: A002
+        if self.rounds is None:
+            return decision
+        votes = [bool(note[0]) for note in self.rounds.exchange("a decision", bytes([bool(decision)]))]
+        return False not in votes if all else True in votes
+
+    def _warn_of_idle_devices(self) -> None:
+        if len(self.parallel_devices) > 1:
+            log.warning(
+                f"A fleet uses one device for each process, here {self.root_device}. To use this machine's "
+                "others, start the script once for each, with devices=[index]."
+            )

@@ -1,0 +1,43 @@
+"""MLX arrays to numpy and back. numpy cannot view bfloat16, so everything crosses as bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from lightning_fleet.training.replica import Array
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+def leaves(tree: Any) -> dict[str, mx.array]:
+    return {name: leaf for name, leaf in dict(tree_flatten(tree)).items() if isinstance(leaf, mx.array)}
+
+
+def is_statistic(name: str) -> bool:
+    """MLX has no buffers: BatchNorm keeps what its forward pass changes among the frozen parameters."""
+    return name.rpartition(".")[2] in _STATISTICS
+
+
+def numpy_dtype(array: mx.array) -> np.dtype[Any]:
+    name = str(array.dtype).rpartition(".")[2]
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def view(array: mx.array) -> Array:
+    """Flat, and evaluated. It shares the array's memory where that is contiguous."""
+    raw = mx.contiguous(array).reshape(-1).view(mx.uint8)
+    mx.eval(raw)
+    return np.asarray(memoryview(raw)).view(numpy_dtype(array))  # type: ignore[arg-type]
+
+
+def like(model: mx.array, values: Array) -> mx.array:
+    """A new array of `model`'s shape and dtype."""
+    raw = np.ascontiguousarray(values.astype(numpy_dtype(model), copy=False)).reshape(-1).view(np.uint8)
+    array = mx.array(raw).view(model.dtype).reshape(model.shape)
+    mx.eval(array)
+    return array

@@ -1,0 +1,105 @@
+"""An MLX module and its optimizer as a Replica. MLX replaces arrays, so each is looked up anew."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+from lightning_fleet.mlx import arrays
+from lightning_fleet.training.job import Job
+from lightning_fleet.training.replica import Array, Variable
+
+
+class Leaf:
+    """The array at a dotted `path` in a tree of dicts and lists, which is what a module is."""
+
+    def __init__(self, name: str, tree: Any, path: str) -> None:
+        self.name = name
+        self._tree = tree
+        self._path = path.split(".")
+        self.size: int = self.array.size
+
+    @property
+    def array(self) -> mx.array:
+        array: mx.array = functools.reduce(_child, self._path, self._tree)
+        return array
+
+    @array.setter
+    def array(self, array: mx.array) -> None:
+        holder = functools.reduce(_child, self._path[:-1], self._tree)
+        holder[_key(holder, self._path[-1])] = array
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        return arrays.view(self.array)[start:stop]
+
+    def write(self, values: Array) -> None:
+        self.array = arrays.like(self.array, values)
+
+    def version(self) -> object:
+        return id(self.array)
+
+
+def _key(holder: Any, key: str) -> Any:
+    return key if isinstance(holder, dict) else int(key)
+
+
+def _child(holder: Any, key: str) -> Any:
+    return holder[_key(holder, key)]
+
+
+class Weight(Leaf):
+    def __init__(self, model: nn.Module, path: str) -> None:
+        super().__init__(path, model, path)
+        self.is_double = self.array.dtype == mx.float64
+        self.is_trainable = False
+        self.grad: mx.array | None = None
+
+    def gradient(self) -> Array | None:
+        # A copy, because the mean is written over it, and MLX lets arrays share memory.
+        return None if self.grad is None else arrays.view(self.grad).copy()
+
+    def set_gradient(self, values: Array | None) -> None:
+        self.grad = (
+            None if values is None else arrays.like(self.array if self.grad is None else self.grad, values)
+        )
+
+    def has_new_gradient(self) -> bool:
+        return self.grad is not None
+
+    def accept_gradient(self) -> None:
+        """Gradients are handed over for one step, so there is no old one to tell from a new."""
+
+
+class MLXReplica:
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._weights: dict[str, Weight] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Layers may have been frozen, thawed or added."""
+        trainable = arrays.leaves(self._model.trainable_parameters())
+        names = arrays.leaves(self._model.parameters())
+        self._weights = {name: self._weights.get(name) or Weight(self._model, name) for name in names}
+        for name, weight in self._weights.items():
+            weight.is_trainable = name in trainable and weight.size > 0
+
+    def parameters(self) -> list[Weight]:
+        return [weight for name, weight in self._weights.items() if not arrays.is_statistic(name)]
+
+    def buffers(self) -> list[Variable]:
+        return [weight for name, weight in self._weights.items() if arrays.is_statistic(name)]
+
+    def optimizer_state(self) -> list[Variable]:
+        state = self._optimizer.state if self._optimizer else {}
+        return [Leaf(f"the optimizer's {path}", state, path) for path in sorted(arrays.leaves(state))]
+
+    def describe(self) -> Job:
+        return {
+            f"the parameter {name}": f"{weight.array.dtype} {list(weight.array.shape)}"
+            for name, weight in self._weights.items()
+        }

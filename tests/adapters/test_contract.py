@@ -1,0 +1,191 @@
+"""What every adapter must do, across the hosts of a lab."""
+
+import os
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.adapter_jobs import ADAPTERS, Job
+from lightning_fleet import PeerError, RendezvousError
+from lightning_fleet.testing import Lab, member_env, results, run_fleet, start, start_fleet
+from tests.lightning.parts import EXACT, assert_one_model
+
+NAMES = ["Accelerate", "Fabric", "MLXModule", "MLXFleet"]
+OWN_LOOPS = ["Accelerate", "Fabric", "MLXFleet"]
+
+
+def train(index, name, options):
+    return ADAPTERS[name](Job(**{"seed": index, **options}))
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("name", NAMES)
+def test_exact_mode_equals_one_machine_on_the_global_batch(name):
+    options = {"samples": 98}  # the last batch leaves two machines without a sample
+    with Lab(3) as lab, start(train, 0, name, options | {"alone": True, "batch_size": 24}) as alone:
+        states = run_fleet(train, 3, name, options, lab=lab, env=EXACT | {"MACFLEET_SHARES": "13,8,3"})
+        assert_one_model(states)
+        torch.testing.assert_close(states[0], alone.result(), rtol=1e-5, atol=1e-5)
+
+
+def count_bytes(index, name):
+    import psutil
+
+    sent = []
+    job = Job(
+        samples=160, epochs=1, width=900, on_batch=lambda *_: sent.append(psutil.net_io_counters().bytes_sent)
+    )
+    state = ADAPTERS[name](job)
+    return state, (sent[-1] - sent[2]) / (len(sent) - 3)
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("name", NAMES)
+def test_2bit_sends_a_thirteenth_of_a_float32_ring(name):
+    with Lab(2) as lab:
+        states, sent = zip(
+            *run_fleet(count_bytes, 2, name, lab=lab, env={"MACFLEET_COMPRESSION": "2bit"}), strict=True
+        )
+    assert_one_model(states)
+    ring = 4 * sum(tensor.numel() for tensor in states[0].values())
+    assert ring / 17 < sum(sent) / 2 < ring / 13
+
+
+def suffer(index, name, fault, seconds_per_sample=0.0):
+    taken = []
+
+    def on_batch(step, indices):
+        if (index, step) == (0, 5):
+            print("struck", flush=True)
+            if fault:
+                os.kill(os.getpid(), fault)
+        taken.append(indices)
+
+    job = Job(samples=960, epochs=2, seed=index, on_batch=on_batch, seconds_per_sample=seconds_per_sample)
+    return ADAPTERS[name](job), taken
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("name", NAMES)
+def test_the_leader_is_killed_and_the_others_train_on_every_sample(name):
+    with (
+        Lab(3) as lab,
+        start_fleet(
+            suffer, 3, name, signal.SIGKILL, lab=lab, env=EXACT | {"MACFLEET_BALANCE": "off"}
+        ) as machines,
+    ):
+        states, taken = zip(*results(machines[1:]), strict=True)
+    assert_one_model(states)
+    leaders = [24 * step + offset for step in range(5) for offset in range(8)]
+    counts = Counter(leaders + [index for hands in taken for hand in hands for index in hand])
+    assert counts == dict.fromkeys(range(960), 2)
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(("name", "sync_every"), [("Accelerate", 1), ("MLXFleet", 4)])
+def test_after_an_outage_a_loop_of_ones_own_replays_what_it_missed(name, sync_every):
+    env = {"MACFLEET_COMPRESSION": "2bit", "MACFLEET_SYNC_EVERY": sync_every, "MACFLEET_BALANCE": "off"}
+    with Lab(3) as lab, start_fleet(suffer, 3, name, None, 0.02, lab=lab, env=env) as machines:
+        machines[0].wait_for_output("struck")
+        lab.hosts[0].link_down()
+        machines[1].wait_for_output("Going on with 2 machines")
+        time.sleep(1)
+        lab.hosts[0].link_up()
+        states, taken = zip(*results(machines), strict=True)
+    assert_one_model(states)
+    assert "m0 joined" in machines[1].output
+    assert [len(hands) for hands in taken] == [80] * 3
+    assert len(taken[0][-2]) == 8
+
+
+def test_one_of_two_survives_a_frozen_partner_which_then_replays():
+    with start_fleet(
+        suffer, 2, "Fabric", signal.SIGSTOP, 0.01, env=EXACT | {"MACFLEET_BALANCE": "off"}
+    ) as machines:
+        machines[1].wait_for_output("Going on with 1 machine")
+        time.sleep(1)
+        machines[0].thaw()
+        states, _ = zip(*results(machines), strict=True)
+    assert_one_model(states)
+    assert "m0 joined" in machines[1].output
+
+
+@pytest.mark.lab
+def test_one_that_trained_on_by_itself_is_told_why_it_cannot_return():
+    with Lab(2) as lab, start_fleet(suffer, 2, "Fabric", None, 0.01, lab=lab, env=EXACT) as machines:
+        machines[0].wait_for_output("struck")
+        lab.partition([[0], [1]])
+        for machine in machines:
+            machine.wait_for_output("Going on with 1 machine")
+        lab.heal()
+        outcomes = results(machines, return_exceptions=True)
+    [error] = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    assert isinstance(error, PeerError)
+    assert "trained on by itself" in str(error)
+
+
+def leave_in_mid_interval(index, name):
+    return ADAPTERS[name](Job(samples=800, seed=index, on_batch=lambda step, _: step == 21))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_diloco_ends_with_one_trained_model_even_after_a_break(name):
+    states = run_fleet(
+        leave_in_mid_interval, 2, name, env={"MACFLEET_SYNC_EVERY": 6, "MACFLEET_COMPRESSION": "2bit"}
+    )
+    assert_one_model(states)
+    with start(train, 0, name, {"alone": True, "epochs": 0}) as untrained:
+        assert all(not torch.equal(before, states[0][key]) for key, before in untrained.result().items())
+
+
+def train_unequally(index, name):
+    taken = []
+    job = Job(
+        16,
+        640,
+        1,
+        seconds_per_sample=0.003 * 3**index,
+        on_batch=lambda _, indices: taken.append(len(indices)),
+    )
+    ADAPTERS[name](job)
+    return taken
+
+
+@pytest.mark.parametrize("name", OWN_LOOPS)
+def test_shares_follow_speed(name):
+    fast, slow = run_fleet(train_unequally, 2, name, env=EXACT)
+    assert fast[0] == slow[0] == 16
+    assert fast[-1] >= 20
+    assert fast[-1] + slow[-1] == 32
+
+
+def train_until_told(index, folder):
+    def on_batch(step, indices):
+        print("training", flush=True)
+        while step == 3 and not Path(folder, "go on").exists():
+            time.sleep(0.05)
+
+    return ADAPTERS["Fabric"](Job(on_batch=on_batch))
+
+
+def test_a_newcomer_is_told_that_it_is_too_late_and_disturbs_nobody(tmp_path, code):
+    machines = [
+        start(train_until_told, index, tmp_path, env=member_env(index, 2, code)) for index in range(2)
+    ]
+    machines[0].wait_for_output("training")
+    with pytest.raises(
+        RendezvousError, match=r"m. is already running the job.*cannot be entered in the middle"
+    ):
+        start(train_until_told, 2, tmp_path, env=member_env(2, 2, code)).result()
+    (tmp_path / "go on").touch()
+    assert_one_model(results(machines))
+
+
+@pytest.mark.parametrize("nodes", [2, None])
+def test_an_absent_peer_is_an_error_and_never_solo_training(nodes):
+    with pytest.raises(RendezvousError, match="did not form within 4 s"):
+        run_fleet(train, 1, "Accelerate", {}, env={"MACFLEET_NODES": nodes, "MACFLEET_TIMEOUT": 4})

@@ -1,0 +1,82 @@
+"""Hugging Face's Trainer with PEFT, on a small random GPT-2."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_fleet.registration import ACCELERATE_MARKER
+from lightning_fleet.testing import run_fleet, start
+from tests.lightning.parts import EXACT, assert_one_model
+
+LAUNCHED = {ACCELERATE_MARKER: "true"}
+
+
+def rows(count, *, masked):
+    generator = torch.Generator().manual_seed(count)
+    tokens = torch.randint(40, (count, 12), generator=generator).sort().values
+    lengths = torch.randint(3, 12, (count, 1), generator=generator) if masked else 12
+    labels = tokens.masked_fill(torch.arange(12) >= lengths, -100)
+    return [{"input_ids": inputs, "labels": targets} for inputs, targets in zip(tokens, labels, strict=True)]
+
+
+def make_trainer(batch_size, seed=0):
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    torch.manual_seed(seed)
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = GPT2Config(
+        vocab_size=40,
+        n_positions=12,
+        n_embd=32,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+        **dropout,
+    )
+    model = get_peft_model(GPT2LMHeadModel(config), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    arguments = TrainingArguments(
+        "out", per_device_train_batch_size=batch_size, per_device_eval_batch_size=batch_size,
+        num_train_epochs=2, gradient_accumulation_steps=2, optim="sgd", learning_rate=2.0,
+        eval_strategy="epoch", save_steps=6, logging_steps=3, disable_tqdm=True, use_cpu=True,
+    )  # fmt: skip
+    return Trainer(model, arguments, train_dataset=rows(91, masked=True), eval_dataset=rows(25, masked=False))
+
+
+def fine_tune(index, batch_size):
+    trainer = make_trainer(batch_size, seed=index)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    after = trainer.evaluate()["eval_loss"]
+    assert after < before
+    assert Path("out/checkpoint-6/adapter_model.safetensors").exists()
+    return {"held-out loss": torch.tensor(after), **trainer.model.state_dict()}
+
+
+def test_it_equals_one_machine_though_shares_and_token_counts_differ(tmp_path):
+    with start(fine_tune, 0, 10, cwd=tmp_path) as alone:
+        states = run_fleet(fine_tune, 2, 5, env=LAUNCHED | EXACT | {"MACFLEET_SHARES": "7,3"})
+        assert_one_model(states)
+        torch.testing.assert_close(states[0], alone.result(), rtol=1e-4, atol=1e-5)
+
+
+def resume(index, is_exact):
+    whole = make_trainer(5)
+    whole.train()
+    shutil.rmtree("out" if index == 0 else "out/checkpoint-10")
+    resumed = make_trainer(5)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.state.global_step == 10
+    if is_exact:
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=1e-4, atol=1e-5)
+    return resumed.model.state_dict()
+
+
+@pytest.mark.parametrize("sync_every", [1, 4])
+def test_a_checkpoint_on_one_machine_resumes_both(sync_every):
+    assert_one_model(
+        run_fleet(resume, 2, sync_every == 1, env=LAUNCHED | EXACT | {"MACFLEET_SYNC_EVERY": sync_every})
+    )

@@ -1,0 +1,108 @@
+"""`accelerate launch`, and Accelerate's own part of fleet.yaml."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_fleet import SettingsError, settings
+from lightning_fleet.accelerate.launch import accelerate_part
+from lightning_fleet.testing import Lab, start, start_command
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SHOW = "import os; print([item for item in os.environ.items() if 'FLEET' in item[0] or 'MIXED' in item[0]])"
+
+
+@pytest.mark.lab
+def test_the_same_line_on_two_hosts_trains_an_unchanged_script(tmp_path, code):
+    accelerate, script = Path(sys.executable).with_name("accelerate"), EXAMPLES / "accelerate_digits.py"
+    assert "lightning_fleet" not in script.read_text()
+    machines = []
+    with Lab(2) as lab:
+        for index, host in enumerate(lab.hosts):
+            (folder := tmp_path / str(index)).mkdir()
+            shutil.copy(EXAMPLES / "fleet.yaml", folder)
+            command = [accelerate, "launch", "--config", "fleet.yaml", script, "--epochs", 4]
+            machines.append(
+                start_command(
+                    command, env={"MACFLEET_CODE": code, "OMP_NUM_THREADS": 1}, cwd=folder, host=host
+                )
+            )
+        assert [machine.wait(200) for machine in machines] == [0, 0]
+    assert "Training on 2 machines" in machines[0].output
+    assert len({re.search(r"sha256: (\w+)", machine.output)[1] for machine in machines}) == 1
+    assert float(re.findall(r"held-out accuracy: (\S+)", machines[0].output)[-1]) > 0.9
+
+
+def run_launcher(*arguments):
+    from accelerate.commands.accelerate_cli import main
+
+    sys.argv = ["accelerate", "launch", *arguments, "--no_python", sys.executable, "-c", SHOW]
+    main()
+
+
+def launch(folder, text, *arguments):
+    (folder / "config.yaml").write_text(text)
+    machine = start(run_launcher, *arguments, cwd=folder)
+    return machine.wait(), machine.output
+
+
+def test_config_file_works_too_and_accelerates_own_keys_apply(tmp_path):
+    text = "distributed_type: MULTI_GPU\nnum_processes: 8\nmixed_precision: BF16\nfleet:\n"
+    exitcode, output = launch(tmp_path, text, "--config_file", "config.yaml", "--num_machines", "3")
+    assert exitcode == 0, output
+    for item in (
+        "'bf16'",
+        "('ACCELERATE_USE_MACFLEET', 'true')",
+        "('MACFLEET_NODES', '3')",
+        f"{os.sep}config.yaml",
+    ):
+        assert item in output
+
+
+def test_a_file_without_the_section_is_accelerates_alone(tmp_path):
+    exitcode, output = launch(tmp_path, "distributed_type: 'NO'\n# fleet: later\n", "--config", "config.yaml")
+    assert exitcode == 0, output
+    assert "USE_MACFLEET" not in output
+    exitcode, output = launch(tmp_path, "distributed_type: 'NO'\nspeed: 11\n", "--config_file", "config.yaml")
+    assert exitcode != 0
+    assert "had unknown keys (['speed'])" in output
+
+
+def test_a_mistake_stops_the_launcher_without_a_traceback(tmp_path):
+    exitcode, output = launch(tmp_path, "fleet:\n  nodes: 2\n  compresion: 2bit\n", "--config", "config.yaml")
+    assert exitcode == 1
+    assert "config.yaml, line 3: 'compresion' is not a fleet setting. Did you mean compression?" in output
+    assert "Traceback" not in output
+
+
+def ordinary(tmp_path, text):
+    (tmp_path / "fleet.yaml").write_text(text + "\nfleet:\n")
+    return accelerate_part(settings.read_file(tmp_path / "fleet.yaml"))
+
+
+def test_accelerates_keys_are_read_as_people_type_them(tmp_path):
+    text = (
+        "Distributed_Type: no\nmixed-precision: Off\nuse_cpu: 'Yes'\ngpu_ids: 0\nnum_processes: '2'\ndebug:"
+    )
+    assert ordinary(tmp_path, text) == {
+        "compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "mixed_precision": "no",
+        "use_cpu": True, "gpu_ids": "0", "num_processes": 2,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("mixed_presicion: bf16", "Did you mean mixed_precision"),
+        ("mixed_precision: bf61", "give one of no, fp16, bf16"),
+        ("distributed_type: FSDP", "cannot be FSDP"),
+        ("use_cpu: maybe", "give on or off"),
+    ],
+)
+def test_a_bad_key_of_accelerates_is_named_with_its_line(tmp_path, line, message):
+    with pytest.raises(SettingsError, match=f"line 2: .*{message}"):
+        ordinary(tmp_path, f"debug: false\n{line}")
