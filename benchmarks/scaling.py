@@ -5,6 +5,7 @@ The model does next to no arithmetic, so a step is mostly synchronisation. Links
 
 import argparse
 import resource
+import tracemalloc
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,15 +52,16 @@ def train(index: int, strategy: str, millions: int, steps: int) -> tuple[float, 
     return recorder.run.median_step_seconds(WARM_STEPS - 1), sent, peak
 
 
-def fleet(
-    members: int, millions: int, codec: str, every: int = 1, steps: int = WARM_STEPS + MEASURED_STEPS
-) -> Any:
-    env = {"MACFLEET_COMPRESSION": codec, "MACFLEET_SYNC_EVERY": every, "MACFLEET_BALANCE": "off"}
+def fixed(codec: str, every: int = 1) -> dict[str, object]:
+    return {"MACFLEET_COMPRESSION": codec, "MACFLEET_SYNC_EVERY": every, "MACFLEET_BALANCE": "off"}
+
+
+def fleet(members: int, millions: int, codec: str) -> tuple[float, float]:
     with Lab(members) as lab:
-        seconds, sent, peaks = zip(
-            *harness.on_hosts(train, lab, "macfleet", millions, steps, env=env), strict=True
+        runs = harness.on_hosts(
+            train, lab, "macfleet", millions, WARM_STEPS + MEASURED_STEPS, env=fixed(codec)
         )
-    return max(seconds), sum(sent) / members, max(peaks)
+    return max(seconds for seconds, _, _ in runs), sum(sent for _, sent, _ in runs) / members
 
 
 def by_members() -> Iterator[list[object]]:
@@ -78,18 +80,31 @@ def by_size() -> Iterator[list[object]]:
         yield [f"{millions}M", f"{seconds:.3f} s", f"{seconds / millions * 1e3:.1f} ms"]
 
 
+def trace(index: int, strategy: str, steps: int) -> tuple[int, int]:
+    """The peaks of numpy's arrays, which is what we allocate, and of resident memory."""
+    tracemalloc.start()
+    resident = train(index, strategy, MEMORY_MILLIONS, steps)[2]
+    return tracemalloc.get_traced_memory()[1], resident
+
+
 def memory() -> Iterator[list[object]]:
-    plain = harness.alone(train, "alone", MEMORY_MILLIONS, 3)[2]
-    for name, codec, every in (("exact", "none", 1), ("2bit", "2bit", 1), ("DiLoCo, 2bit", "2bit", 2)):
-        extra = fleet(2, MEMORY_MILLIONS, codec, every, steps=3 * every + 1)[2] - plain
-        yield [name, f"{extra / 1e6:,.0f} MB", f"{extra / (4 * MEMORY_MILLIONS * TENSOR_VALUES):.2f}x"]
+    plain, gradients = harness.alone(trace, "alone", 5), 4 * MEMORY_MILLIONS * TENSOR_VALUES
+    for name, codec, every in (("Exact", "none", 1), ("2bit", "2bit", 1), ("DiLoCo, 2bit", "2bit", 2)):
+        with Lab(2) as lab:
+            peaks = zip(
+                *harness.on_hosts(trace, lab, "macfleet", 2 * every + 1, env=fixed(codec, every)), strict=True
+            )
+        yield [
+            name,
+            *(f"{(max(ours) - base) / gradients:.2f}x" for ours, base in zip(peaks, plain, strict=True)),
+        ]
 
 
 TABLES = {
     "members": (["Members, 4M parameters", "Exact, sent in a step (of 2(N-1)/N)", "2bit"], by_members),
     "size": (["Parameters, 2 members, 2bit", "A step", "For each million"], by_size),
     "memory": (
-        [f"{MEMORY_MILLIONS}M parameters, 2 members", "Peak above plain Lightning", "Of the gradients"],
+        [f"{MEMORY_MILLIONS}M parameters, 2 members", "Arrays, of the gradients", "Resident memory"],
         memory,
     ),
 }

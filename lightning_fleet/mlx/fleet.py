@@ -116,7 +116,7 @@ class Shards(Sized):
         lengths = {len(each) for each in data}
         if len(lengths) != 1 or not isinstance(batch_size, int) or batch_size < 1:
             raise SettingsError(
-                f"Cannot shard data of lengths {[len(each) for each in data]} with batch_size={batch_size!r}: "
+                f"Cannot shard data of lengths {list(map(len, data))} with batch_size={batch_size!r}: "
                 "give sequences of one length, and a whole number above 0."
             )
         self._loop, self._data, self._chance = loop, data, chance

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lightning_fleet.net.frames import Frame, Message
-from lightning_fleet.net.sequencing import Outbox, footprint
+from lightning_fleet.net.sequencing import Outbox, footprint, window_for
 from lightning_fleet.net.types import MAX_MESSAGE_BYTES, Buffer, Bytes, PeerId
 
 INBOX_BYTES = 64 << 20
@@ -155,6 +155,11 @@ class Mailroom:
             self.error = self.error or error
         for channel in list(self._channels.values()):
             channel.close(self.error)
+
+    def size_window(self, peer: PeerId, bytes_per_second: float) -> None:
+        with self.lock:
+            self._outboxes[peer].window = window_for(bytes_per_second)
+            self._room.notify_all()
 
     def disown(self, error: Exception) -> None:
         """In a forked child, where the lock may belong to a thread that was not copied."""

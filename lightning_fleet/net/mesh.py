@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from lightning_fleet.errors import FleetError, RendezvousError
 from lightning_fleet.invitation import Code
@@ -140,6 +140,11 @@ class Mesh:
             raise ValueError(f"A signal of {len(payload)} bytes is over the limit of {MAX_SIGNAL_BYTES}.")
         if (link := self._links().get(peer)) is not None:
             self._thread.call_soon(link.signal, bytes(payload))
+
+    def note_rate(self, peers: Collection[PeerId], bytes_per_second: float) -> None:
+        """How fast we can send to these peers together, which sizes the queue for each."""
+        for peer in peers:
+            self._mailroom.size_window(peer, bytes_per_second / len(peers))
 
     def channel(self, name: str) -> Channel:
         return self._mailroom.channel(name)

@@ -10,6 +10,12 @@ from lightning_fleet.net import frames
 
 WINDOW_BYTES = 16 << 20
 ACK_EVERY_BYTES = 1 << 20
+_WINDOW_SECONDS = 0.25
+
+
+def window_for(bytes_per_second: float) -> int:
+    """What is queued when a view ends still goes out first, so a slow link must not queue much."""
+    return int(min(max(bytes_per_second * _WINDOW_SECONDS, 2 * ACK_EVERY_BYTES), WINDOW_BYTES))
 
 
 def footprint(payload_bytes: int) -> int:
@@ -23,12 +29,13 @@ class Outbox:
     def __init__(self) -> None:
         self.count = 0
         self.held_bytes = 0
+        self.window = WINDOW_BYTES
         self._written: deque[tuple[frames.Frame, int]] = deque()
         self._waiting: deque[tuple[frames.Frame, int]] = deque()
 
     @property
     def full(self) -> bool:
-        return self.held_bytes >= WINDOW_BYTES
+        return self.held_bytes >= self.window
 
     def add(self, channel: str, tag: str, parts: Sequence[memoryview]) -> None:
         size = footprint(sum(map(len, parts)))

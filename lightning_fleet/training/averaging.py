@@ -20,7 +20,7 @@ from lightning_fleet import codecs
 from lightning_fleet.codecs import Codec
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.net import Bytes
-from lightning_fleet.training.layout import Bucket, Segment, lay_out
+from lightning_fleet.training.layout import Bucket, Segment, lay_out, one_block
 from lightning_fleet.training.replica import Array
 
 _NOTHING: Bytes = np.empty(0, np.uint8)  # the payload of a part that is all zeros
@@ -39,8 +39,8 @@ class Contribution:
 class Averager:
     """Sums for one list of tensor sizes."""
 
-    def __init__(self, sizes: Sequence[int], *, double: bool = False) -> None:
-        self.buckets = lay_out(sizes)
+    def __init__(self, sizes: Sequence[int], *, double: bool = False, bucket_size: int = 0) -> None:
+        self.buckets = lay_out(sizes, bucket_size)
         self.buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(self.buckets):
             for tensor in bucket.tensors:
@@ -54,28 +54,36 @@ class Averager:
     def allocate(self, size: int, codec: Codec) -> Array:
         return np.empty(size, np.float64 if self._double and codec.name == "none" else np.float32)
 
-    def gather(self, index: int, mine: Contribution) -> Array | None:
-        """Our values for a bucket, or None if we have none."""
-        bucket, residual = self.buckets[index], self._residuals.get(index) if mine.feedback else None
-        if residual is None and not (
-            mine.factor and any(tensor in mine.tensors for tensor in bucket.tensors)
-        ):
+    def gather(self, index: int, part: slice, mine: Contribution) -> Array | None:
+        """Our values for a part of a bucket, or None if we have none."""
+        residual = self._residuals.get(index) if mine.feedback else None
+        segments = [
+            each for each in self.buckets[index].within(part) if mine.factor and each.tensor in mine.tensors
+        ]
+        if residual is None and not segments:
             return None
-        values, filled = self.allocate(bucket.size, mine.codec), 0
-        for segment in bucket.segments:
-            if mine.factor and segment.tensor in mine.tensors:
-                values[filled : segment.offset] = 0
-                source = mine.tensors[segment.tensor][segment.in_tensor]
-                np.multiply(source, mine.factor, out=values[segment.in_bucket], dtype=values.dtype)
-                filled = segment.in_bucket.stop
+        values, filled = self.allocate(part.stop - part.start, mine.codec), 0
+        for segment in segments:
+            values[filled : segment.offset] = 0
+            source = mine.tensors[segment.tensor][segment.in_tensor]
+            np.multiply(source, mine.factor, out=values[segment.in_bucket], dtype=values.dtype)
+            filled = segment.in_bucket.stop
         values[filled:] = 0
         if residual is not None:
-            values += residual
+            values += residual[part]
         return values
 
+    def gather_or_zeros(self, index: int, part: slice, mine: Contribution) -> Array:
+        values = self.gather(index, part, mine)
+        return np.zeros_like(self.allocate(part.stop - part.start, mine.codec)) if values is None else values
+
     def keep_residual(self, index: int, lost: Array) -> None:
-        if np.isfinite(lost).all():  # an overflowed step is skipped, and must leave no trace
-            self._residuals[index] = lost
+        if not np.isfinite(lost).all():  # an overflowed step is skipped, and must leave no trace
+            return
+        if not self._residuals:  # one block: small ones that last would keep the heap from shrinking
+            sizes = [bucket.size for bucket in self.buckets]
+            self._residuals = dict(enumerate(one_block(sizes, lost.dtype)))
+        self._residuals[index][:] = lost
 
     def unpack(
         self, results: Sequence[Bytes], indices: Collection[int], codec: Codec, weight: float
@@ -108,7 +116,6 @@ class Reduction:
         self._tag = f"sum/{tag}"
         self._mine = mine
         self._on_everyone_here = on_everyone_here
-        self._own_values: dict[int, Array | None] = {}
         self._sent: dict[int, dict[int, Bytes]] = {}
         self._received: dict[int, dict[int, Bytes]] = {}
         self._sums: dict[int, Bytes] = {}
@@ -138,9 +145,7 @@ class Reduction:
         """After the commit, and before the tensors change: remember what the codec lost."""
         for index, received in self._received.items():
             bucket, codec = self._averager.buckets[index], self._codec(index)
-            lost = self._averager.gather(index, self._mine)
-            if lost is None:
-                lost = np.zeros_like(self._averager.allocate(bucket.size, codec))
+            lost = self._averager.gather_or_zeros(index, slice(0, bucket.size), self._mine)
             parts = bucket.parts(self.group.size)
             for rank, payload in {**self._sent[index], self.group.rank: self._sums[index]}.items():
                 _decode(codec, payload, lost[parts[rank]], -1.0, add=True)
@@ -178,22 +183,19 @@ class Reduction:
                 self._total(index)
 
     def _scatter(self, index: int) -> None:
-        values = self._averager.gather(index, self._mine)
         parts = self._averager.buckets[index].parts(self.group.size)
         self._sent[index], self._received[index] = {}, {}
         for rank in self.group.others:
-            payload = _NOTHING if values is None else self._encode(index, values[parts[rank]], rank)
+            values = self._averager.gather(index, parts[rank], self._mine)
+            payload = _NOTHING if values is None else self._encode(index, values, rank)
             self.group.send(rank, f"{self._tag}/{index}", payload)
             if self._mine.feedback:
                 self._sent[index][rank] = payload
-        self._own_values[index] = None if values is None else values[parts[self.group.rank]].copy()
 
     def _total(self, index: int) -> None:
-        total = self._own_values.pop(index)
+        part = self._averager.buckets[index].parts(self.group.size)[self.group.rank]
+        total = self._averager.gather_or_zeros(index, part, self._mine)
         received = self._received[index] if self._mine.feedback else self._received.pop(index)
-        if total is None:
-            part = self._averager.buckets[index].parts(self.group.size)[self.group.rank]
-            total = np.zeros_like(self._averager.allocate(part.stop - part.start, self._mine.codec))
         for _, payload in sorted(received.items()):
             _decode(self._codec(index), payload, total, 1.0, add=True)
         self._sums[index] = self._encode(index, total, self.group.rank)

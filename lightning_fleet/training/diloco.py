@@ -16,6 +16,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes
 from lightning_fleet.training.averaging import Averager, Contribution
+from lightning_fleet.training.layout import one_block
 from lightning_fleet.training.replica import Array, Parameter, Variable
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.summation import Summation
@@ -40,18 +41,19 @@ class Diloco:
     def anchor(self, parameters: Sequence[Parameter]) -> None:
         """Before a local step. Weights that have no anchor are still the same on every machine."""
         self.parameters = parameters
-        self.anchors = {
-            item.name: self.anchors[item.name]
-            if item.name in self.anchors
-            else item.read().astype(np.float64 if item.is_double else np.float32)
-            for item in parameters
-        }
+        new = [item for item in parameters if item.name not in self.anchors]
+        for item, anchor in zip(new, _room_for(new), strict=True):
+            anchor[:] = item.read()
+            self.anchors[item.name] = anchor
+        self.anchors = {item.name: self.anchors[item.name] for item in parameters}
 
     def merged_values(self) -> list[tuple[Variable, Array]]:
         return [(item, self.anchors[item.name]) for item in self.parameters]
 
     def send(self, averager: Averager, codec: Codec, factor: float) -> None:
-        deltas = {index: self.anchors[item.name] - item.read() for index, item in enumerate(self.parameters)}
+        deltas = dict(enumerate(_room_for(self.parameters)))
+        for item, delta in zip(self.parameters, deltas.values(), strict=True):
+            np.subtract(self.anchors[item.name], item.read(), out=delta)
         mine = Contribution(codec, factor, deltas, feedback=codec.name != "none")
         self._sum = Summation(self._rounds, averager, mine)
         if (group := self._rounds.open_group()) is not None:
@@ -69,6 +71,9 @@ class Diloco:
         """A short interval is plainly averaged: momentum built on long ones would carry it too far."""
         assert self._sum is not None
         summation, self._sum = self._sum, None
+        if is_full_interval and (new := [item for item in self.parameters if item.name not in self.momentum]):
+            room = one_block([item.size for item in new], ml_dtypes.bfloat16)
+            self.momentum |= {item.name: zeros for item, zeros in zip(new, room, strict=True)}
         for segment, mean in summation.unpack(entry, summation.everything, 1 / weight if weight else 0.0):
             parameter, where = self.parameters[segment.tensor], segment.in_tensor
             step = self._outer_step(parameter, where, mean) if is_full_interval else mean
@@ -80,10 +85,13 @@ class Diloco:
                 parameter.write(correction if has_moved_on else self.anchors[parameter.name])
 
     def _outer_step(self, parameter: Parameter, where: slice, delta: Array) -> Array:
-        if parameter.name not in self.momentum:
-            self.momentum[parameter.name] = np.zeros(parameter.size, ml_dtypes.bfloat16)
         stored = self.momentum[parameter.name]
         momentum = stored[where].astype(np.float32) * OUTER_MOMENTUM + delta
         stored[where] = momentum
         step: Array = (momentum * OUTER_MOMENTUM + delta) * OUTER_RATE
         return step
+
+
+def _room_for(parameters: Sequence[Parameter]) -> list[Array]:
+    dtype = np.float64 if any(item.is_double for item in parameters) else np.float32
+    return one_block([item.size for item in parameters], dtype)

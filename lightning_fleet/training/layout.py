@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from lightning_fleet.codecs import BLOCK
+from lightning_fleet.training.replica import Array
 
 SMALL_TENSOR = 1024  # smaller ones cannot fill a block of their own, so they travel with 16 bits or more
 _BUCKETS = 16
 _BUCKET_VALUES = 1 << 16, 1 << 20
+_BUCKET_SECONDS = 0.005, 0.05
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,14 @@ class Bucket:
     def tensors(self) -> frozenset[int]:
         return frozenset(segment.tensor for segment in self.segments)
 
+    def within(self, part: slice) -> Iterator[Segment]:
+        """What of the segments lies in `part`, with offsets from its start."""
+        for each in self.segments:
+            first, last = max(each.offset, part.start), min(each.in_bucket.stop, part.stop)
+            if first < last:
+                shift = each.start - each.offset
+                yield Segment(each.tensor, first + shift, last + shift, first - part.start)
+
     def parts(self, members: int) -> list[slice]:
         """Nearly equal runs of whole blocks. In a tiny bucket some are empty."""
         blocks = -(-self.size // BLOCK)
@@ -48,10 +62,24 @@ class Bucket:
         return [slice(cuts[rank], cuts[rank + 1]) for rank in range(members)]
 
 
-def lay_out(sizes: Sequence[int]) -> list[Bucket]:
+def bucket_size(values: int, values_per_second: float | None = None) -> int:
+    """A sixteenth of the model, unless the link makes that too brief to be worth its messages, or too long."""
+    size = float(values // _BUCKETS)
+    if values_per_second is not None:
+        brief, long = (seconds * values_per_second for seconds in _BUCKET_SECONDS)
+        size = min(max(size, min(brief, values // 4)), long)
+    return _round_up(int(min(max(size, _BUCKET_VALUES[0]), _BUCKET_VALUES[1])), BLOCK)
+
+
+def one_block(sizes: Sequence[int], dtype: DTypeLike) -> list[Array]:
+    """Arrays of zeros in one allocation, which goes back to the system whole."""
+    block = np.zeros(sum(sizes), dtype)
+    return [block[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def lay_out(sizes: Sequence[int], capacity: int = 0) -> list[Bucket]:
     """Last tensor first, which is roughly the order in which a backward pass finishes them."""
-    low, high = _BUCKET_VALUES
-    capacity = _round_up(min(max(sum(sizes) // _BUCKETS, low), high), BLOCK)
+    capacity = capacity or bucket_size(sum(sizes))
     tensors = list(enumerate(sizes))[::-1]
     large = _pack((item for item in tensors if item[1] >= SMALL_TENSOR), capacity, small=False)
     return large + _pack((item for item in tensors if item[1] < SMALL_TENSOR), capacity, small=True)

@@ -202,10 +202,9 @@ class Learner:
             return
         was_local = self.is_local
         self.settle()
-        self.plan = plan
+        self.plan, self._averagers = plan, {}  # a residual means nothing under another plan
         codecs.warm_up(self._codec())
         if was_local != self.is_local:
-            self._averagers = {}  # a residual of gradients is not one of deltas
             self.agreement.align(with_optimizer=was_local)
 
     def _share_gradients(self, batches: Accumulation, loss_scale: float) -> None:
@@ -303,7 +302,8 @@ class Learner:
         key = tuple(parameter.name for parameter in self._parameters)
         if key not in self._averagers:
             double = any(parameter.is_double for parameter in self._parameters)
-            self._averagers[key] = Averager([parameter.size for parameter in self._parameters], double=double)
+            sizes = [parameter.size for parameter in self._parameters]
+            self._averagers[key] = Averager(sizes, double=double, bucket_size=self.plan.bucket_size)
         return self._averagers[key]
 
     def _new_pass(self, factor: float, early: Group | None) -> GradientPass:

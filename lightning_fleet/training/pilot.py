@@ -128,5 +128,7 @@ class Pilot:
     def _plan(self, values: int) -> Plan:
         planner, members = self.steering.planner, self._rounds.members
         if len(members) > 1 and planner.wants_probe(len(members)):
-            planner.measured(probe.measure(self._rounds, values), len(members))
+            network = probe.measure(self._rounds, values)
+            planner.measured(network, len(members))
+            self._rounds.fleet.mesh.note_rate(set(members) - {self._rounds.me}, network.rate)
         return self.steering.replan(members, values) if len(members) > 1 else Plan()

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from lightning_fleet.training.layout import bucket_size
+
 # Bits on the wire for a value, and seconds of one core to encode and decode it on its way.
 _COSTS = {
     "none": (32.0, 2.5e-9),
@@ -39,6 +41,7 @@ class Plan(Struct, frozen=True):
     compression: str = "none"
     sync_every: int = 1
     delay: int = 0  # steps between sending a DiLoCo delta and merging the result
+    bucket_size: int = 0  # values; zero until the link is measured
 
     def __str__(self) -> str:
         codec = "exact" if self.compression == "none" else self.compression
@@ -74,7 +77,8 @@ class Situation:
     def plan(self, compression: str, sync_every: int) -> Plan:
         """The shortest delay that hides the traffic. A merge is never later than half an interval."""
         needed = (1.1 * self.transfer_seconds(compression) + 2 * self.network.latency) / self.compute
-        return Plan(compression, sync_every, min(math.ceil(needed), sync_every // 2))
+        bucket = bucket_size(self.values, self.network.rate * 8 / _COSTS[compression][0])
+        return Plan(compression, sync_every, min(math.ceil(needed), sync_every // 2), bucket)
 
     def overhead(self, plan: Plan) -> float:
         """Seconds that synchronising adds to a step."""

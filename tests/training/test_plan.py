@@ -1,6 +1,7 @@
 """The automatic plan, as arithmetic."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -12,6 +13,7 @@ from lightning_fleet.training.plan import Network, Plan, Situation, choose, expl
 from lightning_fleet.training.planner import Limits, Planner, options
 
 AUTO = options(Settings(), Limits())
+EXACT = "exact gradients at every step"
 
 
 def room(mbit, shared=True, values=1_900_000, compute=0.25, members=4):
@@ -24,7 +26,7 @@ def wire_bits(plan):
 
 
 def test_a_fast_link_gets_exact_gradients_and_wifi_gets_local_steps():
-    assert choose(room(10_000, shared=False), AUTO) == Plan("none")
+    assert str(choose(room(10_000, shared=False), AUTO)) == EXACT
     assert choose(room(1000, shared=False), AUTO).sync_every == 1
     wifi = choose(room(100), AUTO)
     assert wifi.sync_every > 1
@@ -53,7 +55,7 @@ def test_noisy_measurements_do_not_move_the_plan_to_and_fro(mbit):
 
 
 def test_the_plan_becomes_exact_again_when_a_cable_arrives():
-    assert choose(room(20_000, shared=False), AUTO, choose(room(100), AUTO)) == Plan("none")
+    assert str(choose(room(20_000, shared=False), AUTO, choose(room(100), AUTO))) == EXACT
 
 
 def test_the_line_says_what_why_and_how_much():
@@ -95,3 +97,14 @@ def test_the_network_is_measured_again_after_a_surprise_a_new_member_or_a_long_t
     assert planner_after([0.01] * 20 + [0.5] * 5).wants_probe(4)
     assert planner_after([0.01]).wants_probe(3)
     assert planner_after([0.01] * 500).wants_probe(4)
+
+
+def test_buckets_grow_with_the_link():
+    sizes = [room(mbit, values=20_000_000).plan("fp16", 1).bucket_size for mbit in (10, 200, 20_000)]
+    assert sizes[0] == 1 << 16 < sizes[1] < sizes[2] == 1 << 20
+    assert room(20_000).plan("none", 1).bucket_size > room(1000).plan("none", 1).bucket_size
+
+
+def test_gradients_that_come_all_at_once_cannot_hide_their_traffic():
+    plan = room(500).plan("fp16", 1)
+    assert replace(room(500), overlaps=False).overhead(plan) > room(500).overhead(plan) + 0.1
