@@ -2,6 +2,7 @@
 
     MACFLEET_CODE=7-amber-fox-river MACFLEET_NODES=2 python examples/mlx_lora.py
 
+The text is the running interpreter's own source, so use one version of Python on all machines.
 Each machine ends with the same folder `adapters`, for `mlx_lm.generate --adapter-path adapters`.
 """
 

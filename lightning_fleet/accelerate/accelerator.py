@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import PartialState
-from accelerate.utils import operations
+from accelerate.utils import RNG_STATE_NAME, operations
 from torch import Tensor, nn
 
 from lightning_fleet.accelerate.loader import FleetLoader
@@ -89,6 +89,12 @@ def no_sync(stock: Stock, self: Accelerator, model: nn.Module) -> contextlib.Abs
     return loop_of(self).no_sync()
 
 
+def unscale_gradients(stock: Stock, self: Accelerator, optimizer: Any = None) -> None:
+    """Both ways of clipping begin here."""
+    loop_of(self).flush(self._optimizers, self.scaler)
+    stock(self, optimizer)
+
+
 def gather_for_metrics(
     stock: Stock, self: Accelerator, input_data: Any, use_gather_object: bool = False
 ) -> Any:
@@ -114,8 +120,9 @@ def load_state(
         saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
         input_dir = max(saved, key=lambda path: (len(path.name), path.name), default=None)
     loop_of(self).align()
-    with newest_copy(seat().rounds, input_dir and Path(input_dir).expanduser()) as folder, _as_node():
+    with newest_copy(seat().rounds, input_dir and Path(input_dir).expanduser(), personal=RNG_STATE_NAME) as folder, _as_node():
         stock(self, str(folder), *arguments, **keywords)
+    self.step = objects.broadcast(seat().rounds, "the place in an accumulation", lambda: self.step)
     return loop_of(self).align(force=True)
 
 
@@ -194,7 +201,8 @@ def _holds_only_tensors(data: Any) -> bool:
 def patches() -> Iterator[tuple[object, str, Stock]]:
     for function in (
         prepare_model, prepare_optimizer, prepare_scheduler, prepare_data_loader, backward, no_sync,
-        gather_for_metrics, save_state, load_state, init_trackers, log, end_training, free_memory,
+        unscale_gradients, gather_for_metrics, save_state, load_state, init_trackers, log, end_training,
+        free_memory,
     ):  # fmt: skip
         yield Accelerator, function.__name__, function
     yield AcceleratedOptimizer, "step", _step_optimizer

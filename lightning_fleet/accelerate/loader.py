@@ -37,7 +37,7 @@ class FleetLoader(LoopLoader):
             use_seedable_sampler=accelerator.use_seedable_sampler,
             data_seed=accelerator.dataloader_config.data_seed,
         )
-        super().__init__(single.base_dataloader, loop)
+        super().__init__(single.base_dataloader, loop, is_common=True)  # scripts leave sharding to Accelerate
         self._single = single
         self._size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
         self._gradients = accelerator.gradient_state

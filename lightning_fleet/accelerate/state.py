@@ -16,6 +16,7 @@ from accelerate.utils import DistributedType
 
 from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
 from lightning_fleet.registration import ACCELERATE_MARKER, NAME, load
+from lightning_fleet.seams import patch
 from lightning_fleet.settings import Settings
 from lightning_fleet.training import folders
 from lightning_fleet.training.loop import join
@@ -84,3 +85,12 @@ def initialize(stock: Callable[..., None], state: PartialState, *arguments: Any,
         seat().announce()
     if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
         load("lightning_fleet.accelerate.trainer.install")()
+    if model := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
+        _save_in_every_folder(model)
+
+
+@functools.cache
+def _save_in_every_folder(model: type) -> None:
+    """`save_pretrained` would write on rank 0 alone, whatever its caller says."""
+    if hasattr(model, "should_save_on_this_rank"):
+        patch(model, "should_save_on_this_rank", lambda stock, self, is_main: is_main and not seat().local_index)

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from lightning_fleet.accelerate.accelerator import loop_of
-from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.pytorch import objects
 from lightning_fleet.seams import find, patch
 from lightning_fleet.training.folders import newest_copy
 
@@ -20,8 +20,9 @@ from lightning_fleet.training.folders import newest_copy
 class _Aligner(TrainerCallback):
     """One model before each checkpoint and at the end; and a new rank 0 takes over the logs."""
 
-    def __init__(self, loop: TorchLoop) -> None:
-        self._loop = loop
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loop = loop_of(trainer.accelerator)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.planned_steps = state.max_steps
@@ -36,6 +37,13 @@ class _Aligner(TrainerCallback):
         self._loop.align()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        rounds, best = self._loop.rounds, state.best_model_checkpoint
+        if args.load_best_model_at_end and len(set(objects.gather(rounds, "the best model", bool(best)))) > 1:
+            # After a resume from one copy, only some machines have it.
+            with newest_copy(rounds, best and Path(best)) as folder:
+                state.best_model_checkpoint = str(folder)
+                find(self._trainer, "_load_best_model")()
+            state.best_model_checkpoint = best
         self._loop.align(force=args.load_best_model_at_end)
 
 
@@ -46,14 +54,14 @@ def train(
     self.args.save_on_each_node = True
     self.args.average_tokens_across_devices = False  # the round weighs by tokens, without a gather of its own
     with contextlib.ExitStack() as undo:
-        self.add_callback(aligner := _Aligner(loop))
+        self.add_callback(aligner := _Aligner(self))
         undo.callback(self.remove_callback, aligner)
         path = resume_from_checkpoint
         if path is True:
             path = get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
         # Scripts often look for a checkpoint on their own disk, and only some may find one.
         if any(note[0] for note in loop.rounds.exchange("resuming", bytes([bool(resume_from_checkpoint)]))):
-            path = str(undo.enter_context(newest_copy(loop.rounds, Path(path) if path else None)))
+            path = str(undo.enter_context(newest_copy(loop.rounds, Path(path) if path else None, personal="rng_state")))
         return stock(self, path, *arguments, **keywords)
 
 

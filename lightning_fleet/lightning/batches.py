@@ -40,7 +40,7 @@ class Batches:
         trainer = self._trainer
         if trainer.predicting:
             return self._for_prediction(loader)
-        feed = shard(loader, self.division, training=trainer.training, sharded_by_user=not self._may_shard)
+        feed = shard(loader, self.division, training=trainer.training, is_common=None if self._may_shard else False)
         data = f"the {trainer.state.stage.dataloader_prefix} data"
         if trainer.training and trainer.strategy.settings.split_batches and not feed.dealer:
             raise UnsupportedError(

@@ -20,6 +20,7 @@ from lightning_fleet.lightning.metrics import elastic_torchmetrics
 from lightning_fleet.lightning.place import Place
 from lightning_fleet.pytorch import elastic, objects
 from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
+from lightning_fleet.pytorch.staging import copy_into, to_host
 from lightning_fleet.seams import patch
 from lightning_fleet.training.folders import newest_copy
 from lightning_fleet.training.loop import join
@@ -42,6 +43,11 @@ class FabricBehaviour(Place, _Base):
         self._loop: TorchLoop | None = None
         self._may_shard = False
         self._backward_sync_control = self  # type: ignore[assignment]
+
+    def __init_subclass__(cls) -> None:
+        # Where Fabric finds `backward` overridden it forbids torch.autograd.grad, but it looks through wrappers.
+        if "package" in vars(cls):
+            patch(cls, "backward", _backward)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loop": None}
@@ -98,16 +104,18 @@ class FabricBehaviour(Place, _Base):
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
         may_shard, self._may_shard = self._may_shard, False
-        return LoopLoader(dataloader, self.loop, sharded_by_user=not may_shard)
+        return LoopLoader(dataloader, self.loop, is_common=None if may_shard else False)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return self.loop.no_sync(enabled)
 
-    def backward(self, tensor: Tensor, module: nn.Module | None, *arguments: Any, **keywords: Any) -> None:
-        stock = super().backward
-        self.loop.backward(
-            tensor, lambda weighted: stock(weighted, module, *arguments, **keywords), self._scaler
-        )
+    def clip_gradients_norm(self, module: nn.Module, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Tensor:
+        self.loop.flush([optimizer], self._scaler)
+        return super().clip_gradients_norm(module, optimizer, *arguments, **keywords)
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self.loop.flush([optimizer], self._scaler)
+        super().clip_gradients_value(module, optimizer, clip_val)
 
     def optimizer_step(self, optimizer: Any, **keywords: Any) -> Any:
         stock = super().optimizer_step
@@ -118,7 +126,10 @@ class FabricBehaviour(Place, _Base):
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         portion = self.loop.portion  # within a pass, values are means over unequal shares
-        return elastic.reduce_named(self.loop.rounds, tensor, reduce_op, portion.count if portion else None)
+        result = elastic.reduce_named(self.loop.rounds, tensor, reduce_op, portion.count if portion else None)
+        if isinstance(tensor, Tensor) and tensor.dtype == result.dtype:
+            copy_into(tensor, to_host(result))  # Fabric promises that too
+        return result
 
     def barrier(self, name: str | None = None) -> None:
         self.loop.barrier()
@@ -144,6 +155,10 @@ class FabricBehaviour(Place, _Base):
     @property
     def _scaler(self) -> Any:
         return getattr(self.precision, "scaler", None)
+
+
+def _backward(stock: Callable[..., None], self: FabricBehaviour, tensor: Tensor, *arguments: Any, **keywords: Any) -> None:
+    self.loop.backward(tensor, lambda weighted: stock(self, weighted, *arguments, **keywords), self._scaler)
 
 
 def _barrier_without_gloo(rounds: Rounds) -> Callable[[object], contextlib.AbstractContextManager[Any]]:

@@ -27,6 +27,7 @@ from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
 from lightning_fleet.training.pilot import Pilot
 from lightning_fleet.training.rounds import Superseded
+from lightning_fleet.training.stragglers import gather_stragglers
 
 RESCUE_FILE = "macfleet-rescue.ckpt"
 _SHARED_ARGUMENTS = (
@@ -58,6 +59,8 @@ class Fit:
         wrap(undo, trainer, Seam.FIT, self._run)
         wrap(undo, trainer, Seam.STEP, self._step)
         wrap(undo, trainer, Seam.EPOCH, self._epoch)
+        wrap(undo, trainer, Seam.EPOCH_HOOKS, self._then_agree_on_stop)
+        wrap(undo, trainer, Seam.VALIDATION, self._validate)
         wrap(undo, trainer, Seam.DUMP_CHECKPOINT, self._dump_checkpoint)
         wrap(undo, trainer, Seam.SHOULD_VALIDATE, self._should_validate)
         wrap(undo, trainer, Seam.BROADCAST_SIGTERM, lambda stock: None)  # a signal stops one machine only
@@ -75,6 +78,8 @@ class Fit:
         self._job |= {f"Trainer's {name}": str(getattr(trainer, name)) for name in _SHARED_ARGUMENTS}
         self._job["the optimizer"] = ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
         self._job["the ThermalBalancer"] = str(self.learner.pilot.steering.preferences)
+        self._job["the number of earlier calls of fit"] = str(self.rounds.jobs)  # as in cross-validation
+        self.rounds.jobs += 1
         self.rounds.require_same("the job", self._job)
         self.learner.agreement.align(to_leader=True)
 
@@ -106,15 +111,12 @@ class Fit:
         try:
             if not self.rounds.is_detached:
                 self._start()
-            elif not self._catch_up():
-                return True
-            stock()
-            self.learner.align()
+            if not self.rounds.is_detached or self._catch_up():
+                stock()
+                self.learner.align()
+            gather_stragglers(self.rounds, lambda: self._serve(final=True), self.learner.pilot.steering.benched)
         except Superseded:
             return False
-        self.rounds.stop_following()
-        resting = self.learner.pilot.steering.benched.keys() - set(self.rounds.members)
-        self.rounds.donor.finish(lambda: self._serve(final=True), resting if self.rounds.rank == 0 else ())
         return True
 
     def _start(self) -> None:
@@ -145,7 +147,7 @@ class Fit:
         self.learner.load_state(state["learner"])
         self._resumed = None
         if state["final"]:
-            follower.close()
+            self.rounds.follow(follower)
             return False
         snapshot.rewind_to_epoch_start(trainer)
         self._joining = follower, data
@@ -163,7 +165,15 @@ class Fit:
         size_up(self.learner.division, [feed.dealer for feed in self._batches.training_feeds])
         stock()
         self.learner.settle()
-        self._trainer.should_stop |= self.learner.take_stop()
+
+    def _validate(self, stock: Callable[[], Any]) -> Any:
+        self.learner.settle()  # before any hook, which may swap other weights in
+        return self._then_agree_on_stop(stock)
+
+    def _then_agree_on_stop(self, stock: Callable[[], Any]) -> Any:
+        result = stock()
+        self._trainer.should_stop = self.learner.agree_on_stop(self._trainer.should_stop)
+        return result
 
     def _step(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         trainer, learner = self._trainer, self.learner
@@ -178,9 +188,9 @@ class Fit:
         learner.anchor()
         stock(fetcher)
         wants_stop = trainer.should_stop
-        if learner.is_local:  # between merges the others would not know, and would wait for us
-            trainer.should_stop = was_stopping
         learner.end_batch([self._batches.portion], wants_stop)
+        if self.rounds.size > 1 or self.rounds.donor.has_followers:
+            trainer.should_stop &= was_stopping  # a wish counts once the others know of it
         trainer.should_stop |= learner.take_stop()
         if trainer._logger_connector.should_update_logs:
             scalars = learner.pilot.scalars()
@@ -219,6 +229,7 @@ class Fit:
         state = objects.load(data)
         snapshot.restore(self._trainer, self.replica, state)  # again: the epoch's opening hooks have run
         self.learner.load_state(state["learner"])
+        snapshot.match_loaders(self._trainer, state)
         self.rounds.follow(follower)
         self._seek(fetcher, state["data"])
 

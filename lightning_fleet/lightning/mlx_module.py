@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import mlx.core as mx
 import torch
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning_fleet.errors import UnsupportedError
 from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
 from mlx import nn
@@ -42,6 +44,8 @@ class MLXModule(LightningModule):
         """`loss_fn` on this batch, as a tensor that can be logged and backpropagated."""
         batch = apply_to_collection(batch, Tensor, _to_mlx)
         self.model.train(self.training)
+        if self._trainer is not None:  # a resume has put the optimizers' state on the Trainer's device
+            _optimizers_to_device(self._trainer.optimizers, torch.device("cpu"))
         trainable = self.weights.trainable()
         if not (torch.is_grad_enabled() and trainable):
             return self.weights.after_forward(self.loss_fn(self.model, batch))[0]
@@ -77,6 +81,11 @@ class _Mirror(torch.nn.Module):
             leaf = Leaf(name, model, name)
             leaf.write(leaf.read())  # memory of its own: MLX lets equal arrays share theirs
             tensor = from_host(leaf.read()).view(leaf.array.shape)
+            if leaf.size and tensor.data_ptr() != leaf.read().ctypes.data:
+                raise UnsupportedError(
+                    f"This version of MLX does not share the memory of {name}, so training would not reach it. "
+                    "Use MLXFleet, or a version of MLX that docs/mlx.md names."
+                )
             *path, last = name.split(".")
             holder: torch.nn.Module = self
             for part in path:

@@ -108,4 +108,3 @@ class Optimization:
     def _synchronize(self, loss: float) -> None:
         batches, self._accumulation = self._accumulation, Accumulation()
         self._learner.synchronize(batches, loss, self._trainer.should_stop, self._loss_scale)
-        self._trainer.should_stop |= self._learner.take_stop()

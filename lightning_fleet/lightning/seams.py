@@ -22,6 +22,8 @@ class Seam(enum.Enum):
     EPOCH_END = "_logger_connector.on_epoch_end"
     FIT = "fit_loop.run"
     EPOCH = "fit_loop.advance"
+    EPOCH_HOOKS = "fit_loop.on_advance_end"
+    VALIDATION = "fit_loop.epoch_loop.val_loop.run"
     STEP = "fit_loop.epoch_loop.advance"
     BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     SHOULD_VALIDATE = "fit_loop.epoch_loop._should_check_val_fx"

@@ -13,6 +13,8 @@ from lightning_fleet.training.agreement import digest
 from lightning_fleet.training.healing import Held
 
 Snapshot = dict[str, Any]
+# What ModelCheckpoint does not save, though it decides by them whether to start a round.
+_UNSAVED = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
 
 
 def holdings(replica: TorchReplica) -> Held:
@@ -31,8 +33,15 @@ def take(trainer: Any, replica: TorchReplica, held: Held) -> Snapshot:
         for name, tensor in module.named_parameters(remove_duplicate=False)
         if id(tensor) in matching and checkpoint["state_dict"].pop(name, None) is not None
     ]
+    for callback in trainer.checkpoint_callbacks:
+        unsaved = {name: getattr(callback, name) for name in _UNSAVED if hasattr(callback, name)}
+        checkpoint["callbacks"].get(callback.state_key, {}).update(unsaved)
+    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     return {
         "checkpoint": checkpoint,
+        "metrics": dict(trainer._logger_connector._callback_metrics),
+        "validation batches": None if val_loop._combined_loader is None else val_loop._max_batches,
+        "reloaded": (fit_loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch),
         "omitted": omitted,
         "folders": checkpoints.folders(trainer),
         "should_stop": trainer.should_stop,
@@ -62,6 +71,10 @@ def restore(trainer: Any, replica: TorchReplica, snapshot: Snapshot) -> None:
     connector.restore_callbacks()
     connector.restore_training_state()
     connector._loaded_checkpoint = {}
+    for callback in trainer.checkpoint_callbacks:
+        saved = snapshot["checkpoint"]["callbacks"].get(callback.state_key, {})
+        vars(callback).update({name: saved[name] for name in _UNSAVED if name in saved})
+    trainer._logger_connector._callback_metrics.update(snapshot["metrics"])
 
     for name, parameter in parameters.items():
         parameter.tensor.requires_grad_(name in snapshot["trainable"])
@@ -75,6 +88,19 @@ def restore(trainer: Any, replica: TorchReplica, snapshot: Snapshot) -> None:
     fit_loop = trainer.fit_loop
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
         loop.on_iteration_done()
+
+
+def match_loaders(trainer: Any, snapshot: Snapshot) -> None:
+    """Setting a loader up takes rounds, so from here on it must happen when it does on the others."""
+    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    if snapshot["validation batches"] is None:
+        val_loop._combined_loader = None
+    elif val_loop._combined_loader is None:
+        trainer.validating = True
+        val_loop.setup_data()
+        trainer.training = True
+    val_loop._max_batches = snapshot["validation batches"] or []
+    fit_loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = snapshot["reloaded"]
 
 
 def rewind_to_epoch_start(trainer: Any) -> None:

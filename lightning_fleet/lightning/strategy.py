@@ -109,10 +109,6 @@ class FleetBehaviour(Place, _Base):
             closure = self._call.fit.optimization.before_step(optimizer, closure)
         return super().optimizer_step(optimizer, closure, model, **keywords)
 
-    def on_validation_start(self) -> None:
-        if self._call.fit is not None:
-            self._call.fit.learner.settle()
-
     def on_predict_end(self) -> None:
         self.barrier("the end of predict")  # so that the loss of a machine, and its predictions, is told
 

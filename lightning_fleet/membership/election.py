@@ -26,6 +26,7 @@ from lightning_fleet.settings import MAX_NODES
 
 QUIET_SECONDS = 2.5  # without `nodes`, the fleet starts when nobody new has come for this long
 _ASTRAY_AFTER = 2.0
+_MERGE_SECONDS = 1.5
 
 Outgoing = list[tuple[PeerId, Message]]
 
@@ -49,6 +50,7 @@ class Membership:
         self._view_number = 0
         self._departures_in_view = 0
         self._astray_since: dict[PeerId, float] = {}
+        self._early_since: dict[PeerId, float] = {}
         self._last_newcomer = now
         self._next_heartbeat = now
         self._announced: object = None
@@ -79,6 +81,11 @@ class Membership:
         self.liveness.forget(peer)
         self.peers.pop(peer, None)
         self._astray_since.pop(peer, None)
+        self._early_since.pop(peer, None)
+
+    def start_looking(self, now: float) -> None:
+        """Until now nobody could have answered, so that was not quiet."""
+        self._last_newcomer = now
 
     def stand_by(self) -> None:
         self.phase, self.view = Phase.STANDBY, None
@@ -140,7 +147,7 @@ class Membership:
         candidates = [peer for peer in self.in_phase(Phase.READY) if not self._is_astray(peer, now)]
         self._follows = min([self.me, *candidates], key=self._seniority)
         if self._follows == self.me:
-            self._lead(candidates)
+            self._lead(candidates, now)
             return
         declared = self.peers[self._follows].view
         if declared is not None and declared.leader == self._follows and declared.number > self._view_number:
@@ -149,12 +156,13 @@ class Membership:
             else:
                 self.view = None
 
-    def _lead(self, candidates: list[PeerId]) -> None:
+    def _lead(self, candidates: list[PeerId], now: float) -> None:
         current = self.view.members if self.view else ()
         # A member may not yet have heard of its first view, or of the old leader's death.
         unaware = [peer for peer in self.in_phase(Phase.FORMING) if peer in current]
         willing = [peer for peer in candidates if peer in current or self.peers[peer].follows == self.me]
         members = self._connected(willing + unaware)
+        members = tuple(peer for peer in members if peer in current or not self._is_early(peer, members, now))
         heartbeats = [self.peers[peer] for peer in members[1:]]
         outbid = any(
             beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number
@@ -164,6 +172,14 @@ class Membership:
         if members != current or outbid or len(self.departed) > self._departures_in_view:
             highest = max([self._view_number, *(beat.view_number for beat in self.peers.values())])
             self._install(View(highest + 1, members))
+
+    def _is_early(self, peer: PeerId, members: tuple[PeerId, ...], now: float) -> bool:
+        """Whether taking the peer now would break up its own view, whose other members are on their way."""
+        beat = self.peers.get(peer)
+        if beat and beat.view and beat.hears.intersection(beat.view.members).difference(members):
+            return now - self._early_since.setdefault(peer, now) < _MERGE_SECONDS
+        self._early_since.pop(peer, None)
+        return False
 
     def _is_astray(self, peer: PeerId, now: float) -> bool:
         """Whether the peer keeps not hearing us, or following a leader that we cannot talk with."""

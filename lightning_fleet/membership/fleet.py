@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -53,7 +54,9 @@ class Fleet:
         show_messages()
         if self.settings.code is None:
             log.info(forming.invitation(self.code, self.settings))
+        self._state.start_looking(math.inf)
         self.mesh.start()
+        self._update(lambda: self._state.start_looking(time.monotonic()))
         atexit.register(self._close_at_exit)
         try:
             self._await_start()

@@ -30,9 +30,10 @@ def numpy_dtype(array: mx.array) -> np.dtype[Any]:
 
 def view(array: mx.array) -> Array:
     """Flat, and evaluated. It shares the array's memory where that is contiguous."""
-    raw = mx.contiguous(array).reshape(-1).view(mx.uint8)
+    # Not mx.contiguous, which also copies out of a buffer that is merely larger than needed.
+    raw = array.reshape(-1).view(mx.uint8)
     mx.eval(raw)
-    return np.asarray(memoryview(raw)).view(numpy_dtype(array))  # type: ignore[arg-type]
+    return np.ascontiguousarray(memoryview(raw)).view(numpy_dtype(array))  # type: ignore[arg-type]
 
 
 def like(model: mx.array, values: Array) -> mx.array:

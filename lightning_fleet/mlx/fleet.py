@@ -74,10 +74,7 @@ class MLXFleet:
             )
         for name, each in weights.items():
             each.grad = given.get(name)
-        if weight is not None:
-            loop.weight = 0.0 if loop.portion and loop.portion.is_ghost else float(weight)
-        loop.begin_backward(completes=True)
-        loop.synchronize(float(loss))
+        loop.take_gradients(float(loss), weight=None if weight is None else float(weight))
         means = {name: each.grad for name, each in weights.items() if each.grad is not None}
         for each in weights.values():
             each.grad = None

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 
 from lightning_fleet.mlx import arrays
@@ -31,6 +32,10 @@ class Leaf:
     def array(self, array: mx.array) -> None:
         holder = functools.reduce(_child, self._path[:-1], self._tree)
         holder[_key(holder, self._path[-1])] = array
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return arrays.numpy_dtype(self.array)
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         return arrays.view(self.array)[start:stop]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,7 @@ class TorchLoop(Loop):
         self._models, self._optimizers = nn.ModuleList(), list[Optimizer]()
         self._torch = TorchReplica(self._models, self._optimizers.copy)
         self._stepped: set[int] = set()
+        self._dropped: list[weakref.ref[nn.Module | Optimizer]] = []
         self._is_syncing = True
         super().__init__(rounds, settings, self._torch, uses_gpu_cores=device.type == "mps")
         self._torch.on_gradient = self.learner.on_gradient
@@ -40,6 +42,7 @@ class TorchLoop(Loop):
     def restart(self) -> None:
         self.align()
         self._torch.close()
+        self._dropped = [weakref.ref(each) for each in (*self._models, *self._optimizers)] or self._dropped
         del self._models[:], self._optimizers[:]
         super().restart()
         self._torch.on_gradient = self.learner.on_gradient
@@ -69,6 +72,7 @@ class TorchLoop(Loop):
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], object], scaler: Any) -> None:
         """`run` does the backward pass, with the `scaler` if there is one."""
+        self._take_back()
         self.capacity.after_forward(self.portion.count if self.portion else 0)
         self.learner.pilot.capacity = self.capacity.samples
         factor = self.begin_backward(completes=self._is_syncing, loss_scale=_scale(scaler))
@@ -76,17 +80,31 @@ class TorchLoop(Loop):
         if self._is_syncing:
             self.synchronize(float(loss.detach().sum()), _scale(scaler))  # waits for the device
 
+    def flush(self, optimizers: Sequence[Optimizer], scaler: Any) -> None:
+        """Their gradients are about to be used. Synchronise any that did not come through `backward`."""
+        self._take_back()
+        tensors = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+        parameters = self._torch.parameters() if self._is_syncing else ()
+        if any(item.has_new_gradient() and id(item.tensor) in tensors for item in parameters):
+            self.take_gradients(0.0, loss_scale=_scale(scaler))
+
     def step(self, optimizer: Optimizer, run: Callable[[], T], scaler: Any) -> T:
-        tensors = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        if any(item.has_new_gradient() and id(item.tensor) in tensors for item in self._torch.parameters()):
-            self.begin_backward(completes=True, loss_scale=_scale(scaler))  # it bypassed `backward`
-            self.synchronize(0.0, _scale(scaler))
+        self.flush([optimizer], scaler)
         result = run()
         self._stepped.add(id(optimizer))
         if self._stepped >= set(map(id, self._optimizers)):
             self._stepped.clear()
             self.end_batch()
         return result
+
+    def _take_back(self) -> None:
+        """Scripts also restart merely to free memory, and then train on with what they had."""
+        dropped, self._dropped = self._dropped, []
+        for each in [reference() for reference in dropped if not self._models]:
+            if isinstance(each, Optimizer):
+                self.add_optimizer(each)
+            elif each is not None:
+                self.add_model(each)
 
     def _limits(self) -> Limits:
         return super()._limits() if len(self._optimizers) == 1 else Limits(longest_interval=1)
@@ -99,12 +117,12 @@ def _scale(scaler: Any) -> float:
 class LoopLoader(DataLoader[Any]):
     """The user's loader, with all its attributes, yielding this machine's part of each global batch."""
 
-    def __init__(self, loader: DataLoader[Any], loop: TorchLoop, *, sharded_by_user: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], loop: TorchLoop, *, is_common: bool | None) -> None:
         vars(self).update(vars(loader))
         self.is_at_end = False
         self.skip = 0
         self._loop = loop
-        self._feed = shard(loader, loop.division, training=True, sharded_by_user=sharded_by_user)
+        self._feed = shard(loader, loop.division, training=True, is_common=is_common)
         self._source = Source(self._feed.dealer, len(self) if has_length(self._feed) else math.inf)
         loop.rounds.require_same("the data", self._feed.describe("the data"))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.pytorch.staging import copy_into, from_host, shares_memory, to_host
+from lightning_fleet.pytorch.staging import copy_into, from_host, host_dtype, shares_memory, to_host
 from lightning_fleet.training.job import Job
 from lightning_fleet.training.replica import Array, Parameter, Variable
 
@@ -26,6 +26,10 @@ class TensorVariable:
         self.name = name
         self.tensor = tensor
         self.size = tensor.numel() * (2 if tensor.is_complex() else 1)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return host_dtype(_real(self.tensor.detach()))
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         return to_host(_real(self.tensor.detach()).reshape(-1)[start:stop])
@@ -92,6 +96,7 @@ class TensorParameter(TensorVariable):
 
 class _LearningRate:
     size = 1
+    dtype = np.dtype(np.float64)
 
     def __init__(self, name: str, group: dict[str, Any]) -> None:
         self.name = name

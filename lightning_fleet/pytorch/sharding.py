@@ -15,11 +15,12 @@ from lightning_fleet.pytorch.stream import SizedStream, Stream
 from lightning_fleet.training.division import Division
 
 
-def shard(loader: Any, division: Division, *, training: bool, sharded_by_user: bool = False) -> Feed:
+def shard(loader: Any, division: Division, *, training: bool, is_common: bool | None = None) -> Feed:
+    """`is_common` says whether all machines have the same data, if that is known."""
     loader = loader.original if isinstance(loader, Feed) else loader
-    if sharded_by_user or has_distributed_sampler(loader):
+    if is_common is False or has_distributed_sampler(loader):
         kind = SizedStream if has_length(loader) else Stream
-        return kind(loader, division, may_be_common=False)
+        return kind(loader, division, is_common=False)
     if is_indexed(loader):
         return SharedLoader(loader, division, training=training)
     sampler = getattr(loader, "sampler", None)
@@ -27,7 +28,7 @@ def shard(loader: Any, division: Division, *, training: bool, sharded_by_user: b
         # Ready-made batches are taken in turn, so all machines must shuffle them alike.
         seed = objects.broadcast(division.rounds, "a seed", lambda: int(torch.randint(2**62, ())))
         sampler.generator = torch.Generator().manual_seed(seed)
-    return (SizedStream if has_length(loader) else Stream)(loader, division, may_be_common=True)
+    return (SizedStream if has_length(loader) else Stream)(loader, division, is_common=is_common)
 
 
 def is_indexed(loader: object) -> bool:

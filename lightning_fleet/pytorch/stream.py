@@ -1,7 +1,8 @@
 """Data that cannot be dealt by index: iterable data sets, and loaders that the user has sharded.
 
-Machines compare their first batches. If all read the same stream, they take its batches in turn. If not,
-each reads its own to the end, and one that has run out keeps step on ghost batches.
+Machines compare their first batches, unless the framework says which it is. If all read the same
+stream, they take its batches in turn. If not, each reads its own to the end, and one that has run out
+keeps step on ghost batches.
 """
 
 from __future__ import annotations
@@ -19,7 +20,9 @@ from torch import Tensor
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.feed import Feed
 from lightning_fleet.pytorch.staging import to_host
+from lightning_fleet.terminal import log
 from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training.job import Job
 from lightning_fleet.training.transfer import decode, encode
 
 
@@ -27,15 +30,16 @@ class _Ahead(Struct, frozen=True, array_like=True):
     """The next batches of one machine's stream."""
 
     counts: list[int]
-    digest: bytes | None  # None once the streams are known to differ
+    digest: bytes | None  # of the first step's batches, then empty; None if the streams differ
     has_spare: bool
 
 
 class Stream(Feed):
-    def __init__(self, loader: Any, division: Division, *, may_be_common: bool) -> None:
+    def __init__(self, loader: Any, division: Division, *, is_common: bool | None) -> None:
+        """Where `is_common` is None, each pass finds out."""
         super().__init__(loader, loader, division)
-        self._may_be_common = may_be_common
-        self._is_common = may_be_common
+        self._given = is_common
+        self._is_common = is_common is not False
         self._spare: list[Any] = []  # a batch to use as a ghost
         self._strides: list[int] = []  # how many batches each step of this pass has taken
         self._resume: dict[str, Any] = {}
@@ -44,7 +48,7 @@ class Stream(Feed):
     def batches(self) -> Iterator[Any]:
         resume, self._resume = self._resume, {}
         self._strides, self._has_ended = list(resume.get("strides", [])), False
-        self._is_common = resume.get("is_common", self._may_be_common)
+        self._is_common = resume.get("is_common", self._given is not False)
         batches = itertools.islice(self.loader, sum(self._strides), None)
         for _ in range(resume.get("agreed_ahead", 0)):
             self.portions.append(Portion(0, 1))
@@ -81,9 +85,9 @@ class Stream(Feed):
         window.extend(itertools.islice(batches, max(0, width - len(window))))
         ahead = list(itertools.islice(window, width))
         self._spare = ahead[:1] or self._spare
-        mine = _Ahead(
-            list(map(_count, ahead)), _digest(ahead) if self._is_common else None, bool(self._spare)
-        )
+        # Later batches of one stream may differ, where augmentation draws from generators that have drifted.
+        digest = _digest(ahead) if self._given is None and not self._strides else b""
+        mine = _Ahead(list(map(_count, ahead)), digest if self._is_common else None, bool(self._spare))
         entry = rounds.agree("the next batch", encode(mine))
         everyone = [decode(note, _Ahead) for note in entry.notes]
         if not any(theirs.counts for theirs in everyone):
@@ -95,7 +99,9 @@ class Stream(Feed):
 
         self._is_common = everyone[0].digest is not None and len({theirs.digest for theirs in everyone}) == 1
         if self._is_common:
-            counts = everyone[0].counts[: len(everyone)]
+            counts = min((theirs.counts for theirs in everyone), key=len)[: len(everyone)]
+            if not counts:
+                return None
             stride, index = (
                 len(counts),
                 entry.members.index(rounds.me) if rounds.me in entry.members else width,
@@ -113,14 +119,27 @@ class Stream(Feed):
 class SizedStream(Stream):
     """A stream whose number of steps is fixed beforehand, because schedules depend on it."""
 
-    def __init__(self, loader: Any, division: Division, *, may_be_common: bool) -> None:
-        first = _digest(list(itertools.islice(loader, 1))) if may_be_common else None
+    def __init__(self, loader: Any, division: Division, *, is_common: bool | None) -> None:
+        first = _digest(list(itertools.islice(loader, 1))) if is_common is None else None
         everyone = objects.gather(division.rounds, "the length of the data", (len(loader), first))
-        is_common = may_be_common and len(set(everyone)) == 1
-        super().__init__(loader, division, may_be_common=is_common)
-        self._length = (
-            -(-len(loader) // division.span) if is_common else max(length for length, _ in everyone)
-        )
+        is_common = is_common is not False and len(set(everyone)) == 1
+        super().__init__(loader, division, is_common=is_common)
+        self._longest = max(length for length, _ in everyone)
+        self._length = -(-len(loader) // division.span) if is_common else self._longest
+        self._has_warned = False
+
+    def describe(self, name: str) -> Job:
+        """A machine that joins has measured alone, and must have come to the same steps."""
+        return {f"the length of {name}": f"{self._longest} batches {'in all' if self._given else 'each'}"}
+
+    def _step(self, batches: Iterator[Any], window: deque[Any]) -> tuple[Portion, Any] | None:
+        if self._is_common and self.division.rounds.size < self.division.span and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "This data comes in ready-made batches, one for each machine and step. With fewer machines, "
+                "the last batches of each pass are left out. A data set with indices has no such limit."
+            )
+        return super()._step(batches, window)
 
     def __len__(self) -> int:
         return self._length

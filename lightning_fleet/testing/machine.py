@@ -33,6 +33,7 @@ Environment = Mapping[str, object]
 
 PATIENCE = 120.0
 POLL_INTERVAL = 0.02
+_PRELOADED = [f"{__package__}.preload"]
 
 _supervisors: list[list[Machine]] = []
 _open: set[Machine] = set()
@@ -241,7 +242,7 @@ def _context() -> ForkServerContext | SpawnContext:
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.preload"])
+    context.set_forkserver_preload(_PRELOADED)
     return context
 
 

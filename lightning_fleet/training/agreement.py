@@ -50,10 +50,10 @@ class Agreement:
             if is_serious or step >= self._tolerate_until:
                 moved = self.align()
                 self._tolerate_until = step + _TRAFFIC_SHARE * moved // max(1, step_bytes)
-                self.realignments += 1
-                if is_serious or self.realignments == 1:
+                self.realignments += bool(moved)
+                if moved and (is_serious or self.realignments == 1):
                     log.log(logging.WARNING if is_serious else logging.INFO, _drift(is_serious, step, moved))
-        self.fingerprint = _fingerprint([*self._replica.parameters(), *self._replica.buffers()], step)
+        self.fingerprint = _fingerprint([*self._replica.parameters(), *self.buffers.shared()], step)
 
     def align(self, *, to_leader: bool = False, with_optimizer: bool = True) -> int:
         """Make every replica the same, bit for bit. Returns how many bytes differed."""
@@ -61,18 +61,19 @@ class Agreement:
             notes = self._rounds.exchange("buffers", encode(self.buffers.changes()))
             self.buffers.merge([decode(note, Changes) for note in notes], [1.0] * len(notes))
         replica = self._replica
-        variables = [*replica.parameters(), *replica.buffers()]
+        variables = [*replica.parameters(), *self.buffers.shared()]
         variables += replica.optimizer_state() if with_optimizer else []
-        moved = _equalise(self._rounds, variables, to_leader=to_leader)
+        moved, unlike = _equalise(self._rounds, variables, to_leader=to_leader)
+        self.buffers.private |= unlike
         self.buffers.accept()
         self.fingerprint = None
         return moved
 
-    def state(self) -> int:
-        return self._tolerate_until
+    def state(self) -> tuple[int, set[str]]:
+        return self._tolerate_until, self.buffers.private
 
-    def load_state(self, state: int) -> None:
-        self._tolerate_until, self.fingerprint = state, None
+    def load_state(self, state: tuple[int, set[str]]) -> None:
+        (self._tolerate_until, self.buffers.private), self.fingerprint = state, None
         self.buffers.accept()
 
 
@@ -113,26 +114,31 @@ def _is_beyond_rounding(prints: Sequence[Fingerprint]) -> bool:
 
 
 class _Inventory(Struct, frozen=True):
-    sizes: Job
+    sizes: dict[str, int]
     digests: list[bytes]
 
 
-def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool) -> int:
-    """Make the variables equal to the majority's, or the leader's. Returns how many bytes differed."""
+def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool) -> tuple[int, set[str]]:
+    """Make the variables equal to the majority's, or the leader's.
+
+    Returns how many bytes differed, and the names of those that were left alone because their sizes differ.
+    """
+    unlike: set[str] = set()
 
     def note(group: Group) -> bytes:
         if group.size == 1 and not rounds.donor.has_followers:
             return encode(_Inventory({}, []))
-        sizes = {item.name: f"{item.size} values" for item in variables}
-        return encode(_Inventory(sizes, list(map(digest, variables))))
+        return encode(_Inventory({item.name: item.size for item in variables}, list(map(digest, variables))))
 
     def differing(members: Sequence[str], notes: Sequence[Bytes]) -> tuple[int, list[Variable]]:
         inventories = [decode(item, _Inventory) for item in notes]
-        require_same(rounds.fleet, members, [inventory.sizes for inventory in inventories])
+        require_same(rounds.fleet, members, [dict.fromkeys(each.sizes, "present") for each in inventories])
+        unlike.clear()
+        unlike.update(name for each in inventories for name, _ in each.sizes.items() - inventories[0].sizes.items())
         digests = [inventory.digests for inventory in inventories]
         source = 0 if to_leader else digests.index(max(digests, key=digests.count))
         columns = zip(variables, zip(*digests, strict=True), strict=False)
-        return source, [variable for variable, column in columns if len(set(column)) > 1]
+        return source, [item for item, column in columns if len(set(column)) > 1 and item.name not in unlike]
 
     def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
         source, apart = differing(group.members, notes)
@@ -143,5 +149,5 @@ def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool)
 
     entry = rounds.agree("align", note, work)
     for variable, data in zip(differing(entry.members, entry.notes)[1], entry.results, strict=True):
-        variable.write(data.view(variable.read(0, 0).dtype))
-    return sum(map(len, entry.results))
+        variable.write(data.view(variable.dtype))
+    return sum(map(len, entry.results)), unlike

@@ -16,50 +16,50 @@ class Buffers:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._agreed: dict[str, object] = {}
+        self.private: set[str] = set()  # caches that grow with the input, such as a rotary table
+
+    def shared(self) -> list[Variable]:
+        return [buffer for buffer in self._replica.buffers() if buffer.name not in self.private]
 
     def accept(self) -> None:
         """Take the buffers as they are now to be the same everywhere."""
-        self._agreed = {buffer.name: _mark(buffer) for buffer in self._replica.buffers()}
+        self._agreed = {buffer.name: _mark(buffer) for buffer in self.shared()}
 
     def agreed_values(self) -> list[tuple[Variable, Array]]:
         """Of the buffers that are small enough to be remembered."""
-        marks = ((buffer, self._agreed.get(buffer.name)) for buffer in self._replica.buffers())
-        arrays = (
-            (buffer, np.frombuffer(mark, buffer.read(0, 0).dtype))
-            for buffer, mark in marks
-            if isinstance(mark, bytes)
-        )
+        marks = ((buffer, self._agreed.get(buffer.name)) for buffer in self.shared())
+        arrays = ((buffer, np.frombuffer(mark, buffer.dtype)) for buffer, mark in marks if isinstance(mark, bytes))
         return [(buffer, array) for buffer, array in arrays if len(array) == buffer.size]
 
     def changes(self) -> Changes:
+        marks = ((buffer, _mark(buffer)) for buffer in self.shared())
         return {
-            buffer.name: buffer.read().tobytes()
-            for buffer in self._replica.buffers()
-            if _mark(buffer) != self._agreed.get(buffer.name)
+            buffer.name: mark if isinstance(mark, bytes) else buffer.read().tobytes()
+            for buffer, mark in marks
+            if mark != self._agreed.get(buffer.name)
         }
 
     def merge(self, changes: Sequence[Changes], weights: Sequence[float]) -> None:
+        """It reads nothing back, because on a device every read waits."""
         if not any(changes):
             return
-        for buffer in self._replica.buffers():
+        for buffer in self.shared():
             offers = [
-                (theirs[buffer.name], weight)
+                (np.frombuffer(theirs[buffer.name], buffer.dtype), weight)
                 for theirs, weight in zip(changes, weights, strict=True)
                 if buffer.name in theirs
             ]
-            if offers:
-                own = buffer.read(0, 0)
-                counted = [offer for offer in offers if offer[1]] or offers[:1]
-                arrays = [np.frombuffer(data, own.dtype) for data, _ in counted]
-                # A cache that grows with the input, such as a rotary table, is each machine's own affair.
-                if all(len(array) == buffer.size for array in arrays):
-                    buffer.write(_mean(arrays, [weight for _, weight in counted]))
-                self._agreed[buffer.name] = _mark(buffer)
+            counted = [offer for offer in offers if offer[1]] or offers[:1]
+            if counted and all(len(array) == buffer.size for array, _ in counted):
+                buffer.write(mean := _mean(*zip(*counted, strict=True)))
+                self._agreed[buffer.name] = _mark(buffer, mean)
 
 
-def _mark(buffer: Variable) -> object:
+def _mark(buffer: Variable, values: Array | None = None) -> object:
     # BatchNorm's kernels write their statistics without counting a version, hence the comparison.
-    return buffer.read().tobytes() if buffer.size <= _COMPARED_VALUES else buffer.version()
+    if buffer.size > _COMPARED_VALUES:
+        return buffer.version()
+    return (buffer.read() if values is None else values).tobytes()
 
 
 def _mean(arrays: Sequence[Array], weights: Sequence[float]) -> Array:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_fleet.net import Buffer, Bytes, PeerId
+from lightning_fleet.terminal import log
+from lightning_fleet.training.shares import Shares
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.ledger import Ledger
 
@@ -59,7 +61,7 @@ class Dealer:
         entry = self._division.rounds.broadcast("the order of the data", draw)
         self._division.seat(entry.members)
         # Samples lost at the very end of a pass are owed to the next.
-        owed = list(dict.fromkeys(self.ledger.returned)) if self.ledger else []
+        owed = list(dict.fromkeys(self.ledger.returned)) if self.ledger and not self.is_even else []
         self.ledger = self.ledger_for(read(entry.results[0]), owed)
         return self.ledger
 
@@ -74,10 +76,21 @@ class Dealer:
                 shares, ledger.even_tail = division.shares, not division.is_fixed
                 ledger.limits = dict(division.limits) if self.global_batch_size == division.batch_size else {}
             if self.is_even:
-                shares = dict.fromkeys(shares, 1.0)
+                shares = self._evenly(ledger)
             hands = ledger.deal(shares)
             portion = Portion(len(hands.get(division.rounds.me, ())), sum(map(len, hands.values())))
             yield Hand(self._own(hands), portion, map(self._own, ledger.forecast(shares)))
+
+    def _evenly(self, ledger: Ledger) -> Shares:
+        """No round of ours commits such batches, so they count as done unless their machine has gone."""
+        rounds = self._division.rounds
+        if lost := ledger.outstanding.keys() - set(rounds.members):
+            log.warning(
+                f"The samples that {rounds.fleet.names(lost)} had in hand are dealt again if the pass has steps "
+                "left. What you gather from this pass is out of order, and may lack them."
+            )
+        ledger.commit(rounds.members)
+        return dict.fromkeys(rounds.members, 1.0)
 
     def _own(self, hands: dict[PeerId, list[Any]]) -> list[Any]:
         return hands.get(self._division.rounds.me) or max(hands.values(), key=len)[:_LEAST_IN_TRAINING]

@@ -31,7 +31,8 @@ class Diloco:
         self.momentum: dict[str, Array] = {}
         self.anchors: dict[str, Array] = {}  # the global weights; empty while the replica itself holds them
         self._rounds = rounds
-        self.parameters: Sequence[Parameter] = ()
+        self.parameters: Sequence[Parameter] = ()  # those with an anchor
+        self.sent: Sequence[Parameter] = ()  # those in the last delta
         self._sum: Summation | None = None
 
     @property
@@ -51,8 +52,9 @@ class Diloco:
         return [(item, self.anchors[item.name]) for item in self.parameters]
 
     def send(self, averager: Averager, codec: Codec, factor: float) -> None:
-        deltas = dict(enumerate(_room_for(self.parameters)))
-        for item, delta in zip(self.parameters, deltas.values(), strict=True):
+        self.sent = self.parameters
+        deltas = dict(enumerate(_room_for(self.sent)))
+        for item, delta in zip(self.sent, deltas.values(), strict=True):
             np.subtract(self.anchors[item.name], item.read(), out=delta)
         mine = Contribution(codec, factor, deltas, feedback=codec.name != "none")
         self._sum = Summation(self._rounds, averager, mine)
@@ -71,11 +73,11 @@ class Diloco:
         """A short interval is plainly averaged: momentum built on long ones would carry it too far."""
         assert self._sum is not None
         summation, self._sum = self._sum, None
-        if is_full_interval and (new := [item for item in self.parameters if item.name not in self.momentum]):
+        if is_full_interval and (new := [item for item in self.sent if item.name not in self.momentum]):
             room = one_block([item.size for item in new], ml_dtypes.bfloat16)
             self.momentum |= {item.name: zeros for item, zeros in zip(new, room, strict=True)}
         for segment, mean in summation.unpack(entry, summation.everything, 1 / weight if weight else 0.0):
-            parameter, where = self.parameters[segment.tensor], segment.in_tensor
+            parameter, where = self.sent[segment.tensor], segment.in_tensor
             step = self._outer_step(parameter, where, mean) if is_full_interval else mean
             self.anchors[parameter.name][where] -= step
             correction = summation.mine.tensors[segment.tensor]

@@ -40,8 +40,11 @@ class _Copy(Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def newest_copy(rounds: Rounds, path: Path | None) -> Iterator[Path]:
-    """The newest of the files or folders that the machines name, here. Our own is never overwritten."""
+def newest_copy(rounds: Rounds, path: Path | None, *, personal: str = "") -> Iterator[Path]:
+    """The newest of the files or folders that the machines name, here. Our own is never overwritten.
+
+    Files whose names start with `personal`, such as a generator's state, stay our own if we have them.
+    """
     mine = _describe(path) if path and path.exists() else None
     entry = rounds.agree("looking for a checkpoint", encode(mine) if mine else b"")
     copies = [decode(note, _Copy) if len(note) else None for note in entry.notes]
@@ -68,6 +71,9 @@ def newest_copy(rounds: Rounds, path: Path | None) -> Iterator[Path]:
                     target.write_bytes(data.data)
             elif own != wanted.digests:
                 shutil.copyfile(file, target)
+        if path and personal and own != wanted.digests:
+            for file in path.glob(f"{personal}*"):
+                shutil.copy(file, root / wanted.name)
         yield path if path and own == wanted.digests else root / wanted.name
 
 

@@ -32,7 +32,6 @@ _DONOR, _FOLLOWER = 0, 1
 OWN_LOOP: Job = {"the training loop": "the script's own"}
 _CLOSE_SECONDS = 0.3  # the replay that the fleet may be asked to wait for
 _GAIN_SECONDS = 5.0  # a follower that has not gained on the fleet for this long never will
-_LAST_CALL_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 Held = frozenset[bytes]  # digests of the frozen weights that a follower has, and need not be sent
@@ -121,9 +120,13 @@ class Donor:
         self.backlog: Backlog | None = None  # for loops that cannot take a snapshot
 
     @property
+    def is_feeding(self) -> bool:
+        return bool(self._feeds)
+
+    @property
     def has_followers(self) -> bool:
         """Whether any machine outside the view may replay what is committed now."""
-        return bool(self._feeds or (self.backlog and self.backlog.awaited))
+        return self.is_feeding or bool(self.backlog and self.backlog.awaited)
 
     def serve(self, journal: Journal, job: Callable[[], Job], snapshot: Callable[[Held], Buffer]) -> None:
         """Answer whoever has asked. Call it only where `snapshot` holds all that the loop needs."""
@@ -174,17 +177,12 @@ class Donor:
         for peer in [peer for peer in self._feeds if peers is None or peer in peers]:
             self._feeds.pop(peer).end()
 
-    def finish(self, serve: Callable[[], None], resting: Collection[PeerId]) -> None:
-        """The job is over. See that machines outside the view, the `resting` too, get its result."""
+    def recall(self, resting: Collection[PeerId]) -> None:
         for peer in resting:
             self._requests.send(peer, "last call", timeout=self._fleet.settings.patience)
-        deadline = time.monotonic() + _LAST_CALL_SECONDS
-        serve()
-        while any(self._fleet.reaches(peer) for peer in set(resting) - self._feeds.keys()):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(_POLL_SECONDS)
-            serve()
+
+    def finish(self) -> None:
+        """This process is about to end. See that its followers have all that it committed."""
         feeds = list(self._feeds.values())
         self.release()
         for feed in feeds:

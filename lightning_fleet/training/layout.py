@@ -63,7 +63,7 @@ class Bucket:
 
 
 def bucket_size(values: int, values_per_second: float | None = None) -> int:
-    """A sixteenth of the model, unless the link makes that too brief to be worth its messages, or too long."""
+    """A sixteenth of the model, unless the link makes that too brief for its messages, or too long."""
     size = float(values // _BUCKETS)
     if values_per_second is not None:
         brief, long = (seconds * values_per_second for seconds in _BUCKET_SECONDS)

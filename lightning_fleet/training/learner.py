@@ -64,6 +64,7 @@ class Learner:
         self.diloco = Diloco(self.rounds)
         self.plan = Plan()
         self.step = 0
+        self.has_stepped_back = False
         self.loss: float | None = None  # of the last step; None if it had no sample
         self.contributors: tuple[PeerId, ...] = ()  # to the last round
         self._replica = replica
@@ -90,9 +91,10 @@ class Learner:
         self.pilot.meter.begin_batch()
 
     def anchor(self) -> None:
-        """The weights are about to be trained."""
-        if self.is_local and not (self._interval.steps or self.diloco.is_sending):
-            self.diloco.anchor(self._trainable())
+        """The weights are about to be trained. One that was frozen meanwhile may still have steps to merge."""
+        if self.is_local:
+            anchors = self.diloco.anchors
+            self.diloco.anchor([item for item in self._replica.parameters() if item.is_trainable or item.name in anchors])
 
     def begin_backward(self, factor: float, loss_scale: float = 1.0) -> None:
         """The coming backward pass completes the gradients, which may leave as they are finished."""
@@ -114,6 +116,7 @@ class Learner:
         self._wants_stop |= stop
         self.loss = loss if batches.weight else None
         if self.is_local:
+            self.anchor()  # what has been thawed during this batch
             keep_own(self._parameters, batches.own_scale)
             self._interval.steps += not self._has_stepped  # once, however many optimizers a batch steps
             self._interval.weight += batches.weight
@@ -128,8 +131,8 @@ class Learner:
     def end_batch(self, portions: Sequence[Portion], stop: bool) -> None:
         self.pilot.meter.end_batch(portions)
         has_stepped, self._has_stepped = self._has_stepped, False
+        self._wants_stop |= stop
         if self.is_local:
-            self._wants_stop |= stop
             if has_stepped and self._interval.steps >= self.plan.sync_every:
                 self._send_delta()
             if self.diloco.is_sending and self._interval.steps >= self.plan.delay:
@@ -141,6 +144,12 @@ class Learner:
         """Whether a machine has asked to stop, in a round since the last call. All get the same answer."""
         stop, self._all_stop = self._all_stop, False
         return stop
+
+    def agree_on_stop(self, stop: bool) -> bool:
+        """`take_stop`, with a round of its own for the wishes that have not travelled yet."""
+        notes = self.rounds.exchange("whether to stop", bytes([stop or self._wants_stop]))
+        self._wants_stop = False
+        return self.take_stop() or any(note[0] for note in notes)
 
     def settle(self) -> None:
         """Merge all local steps, so that the machines hold the same weights."""
@@ -159,9 +168,10 @@ class Learner:
         own = [variable.read().copy() for variable, _ in merged]
         for variable, values in merged:
             variable.write(values)
-        shown = [digest(variable) for variable, _ in merged]
+        shown, self.has_stepped_back = [digest(variable) for variable, _ in merged], True
 
         def undo() -> None:
+            self.has_stepped_back = False
             if shown == [digest(variable) for variable, _ in merged]:
                 for (variable, _), values in zip(merged, own, strict=True):
                     variable.write(values)
@@ -191,7 +201,7 @@ class Learner:
         self.diloco.anchors, self.diloco.momentum = state["diloco"]
         self._trainable()
         if self.diloco.anchors:
-            self.diloco.anchor(self._parameters)
+            self.anchor()
         self.agreement.load_state(state["agreement"])
         self.pilot.load_state(state["pilot"])
         self._averagers, self._pass, self._interval = {}, None, _Interval(steps)
@@ -250,7 +260,7 @@ class Learner:
             self.diloco.prepare(group)
             return replace(note, buffers=self.agreement.buffers.changes())
 
-        self._parameters, weight = self.diloco.parameters, self._sent.weight / self.plan.sync_every
+        self._parameters, weight = self.diloco.sent, self._sent.weight / self.plan.sync_every
         entry, notes = self._round(
             "deltas", weight, self._sent.samples, complete, lambda _: self.diloco.reduce()
         )
@@ -301,6 +311,8 @@ class Learner:
     def _averager(self) -> Averager:
         key = tuple(parameter.name for parameter in self._parameters)
         if key not in self._averagers:
+            if self.is_local:
+                self._averagers = {}  # only optimizers that take turns come back to an earlier list
             double = any(parameter.is_double for parameter in self._parameters)
             sizes = [parameter.size for parameter in self._parameters]
             self._averagers[key] = Averager(sizes, double=double, bucket_size=self.plan.bucket_size)

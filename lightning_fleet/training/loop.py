@@ -70,7 +70,6 @@ class Source:
 @dataclass(eq=False)
 class _Pass:
     source: Source
-    portion: Portion = field(default_factory=Portion)
 
 
 class Loop:
@@ -81,6 +80,7 @@ class Loop:
         self.division = Division(rounds, settings, rounds.agree("the start of a loop").members)
         self.planned_steps: float = _ASSUMED_STEPS
         self.weight: float | None = None  # what the coming step's loss is a mean over, if not samples
+        self.portion: Portion | None = None  # of the batch in hand, while its pass lasts
         self._settings = settings
         self._replica = replica
         self._uses_gpu_cores = uses_gpu_cores
@@ -93,8 +93,8 @@ class Loop:
         preferences = Preferences(self._settings.balance, may_bench=False)
         pilot = Pilot(self.division, preferences, self._undo.enter_context(Monitor()))
         pilot.uses_gpu_cores = self._uses_gpu_cores
-        self._undo.callback(pilot.tell_summary)
         self.learner = Learner(self.division, self._replica, pilot, self._settings)
+        self._undo.callback(_wind_down, self.learner)
         self._accumulation = Accumulation()
         self._fetched: dict[Source, None] = {}  # a set, in the same order on every machine
         self._training = training = list[Source]()
@@ -118,21 +118,17 @@ class Loop:
         self.rounds.require_same("the job", shared_settings(self._settings) | model)
         self.learner.agreement.align(to_leader=True)
 
-    @property
-    def portion(self) -> Portion | None:
-        """Of the batch in hand, if a loader is being iterated."""
-        return self._passes[-1].portion if self._passes else None
-
     def follow(self, source: Source, batches: Iterator[tuple[T, Portion]]) -> Iterator[T]:
         """One pass over a loader."""
         self.merge()
-        this = _Pass(source)
+        this, portion = _Pass(source), None
         self._passes.append(this)
         source.waiting.clear()
         try:
             self._begin_batch()
-            for batch, this.portion in batches:
-                source.waiting.append(this.portion)
+            for batch, portion in batches:
+                self.portion = portion
+                source.waiting.append(portion)
                 self._fetched[source] = None
                 yield batch
                 self._begin_batch()
@@ -143,6 +139,7 @@ class Loop:
             raise
         finally:
             self._passes.remove(this)
+            self.portion = self.portion if self.portion is not portion else None
             if not source.is_training:
                 self._fetched.pop(source, None)
         if source.is_training:
@@ -150,7 +147,7 @@ class Loop:
 
     def begin_backward(self, *, completes: bool, loss_scale: float = 1.0) -> float:
         """Returns the factor for the loss. A pass that `completes` the gradients ends with `synchronize`."""
-        if self._has_synchronized and not self._training:
+        if self._has_synchronized and not self._is_fed:
             self._begin_batch()  # with no loader of ours, nothing else tells one batch from the next
         self._show_own_model()
         portion, is_new = self._take_portion(completes)
@@ -163,6 +160,16 @@ class Loop:
         if completes:
             self.learner.begin_backward(self._accumulation.factor, loss_scale)
         return 0.0 if portion.is_ghost else factor
+
+    def take_gradients(self, loss: float, *, weight: float | None = None, loss_scale: float = 1.0) -> None:
+        """Synchronise gradients that were computed out of our sight, from all batches since the last."""
+        for source in self._fetched:
+            if len(source.waiting) > 1 and source.waiting[-1].is_ghost:
+                source.waiting[-1] = sum(source.waiting, Portion(0, 0))
+        if weight is not None:
+            self.weight = 0.0 if any(each.waiting and each.waiting[-1].is_ghost for each in self._fetched) else weight
+        self.begin_backward(completes=True, loss_scale=loss_scale)
+        self.synchronize(loss, loss_scale)
 
     def synchronize(self, loss: float, loss_scale: float = 1.0) -> None:
         batches, self._accumulation, self.weight = self._accumulation, Accumulation(), None
@@ -190,7 +197,7 @@ class Loop:
             self.learner.align()
 
     def barrier(self) -> None:
-        if any(each.source.is_training for each in self._passes):
+        if self._is_fed:
             self.merge()  # comparing every value at every step would cost too much
         else:
             self.align()
@@ -204,6 +211,11 @@ class Loop:
         finally:
             if not was_shown:
                 self._show_own_model()
+
+    @property
+    def _is_fed(self) -> bool:
+        """Whether a pass over training data is under way."""
+        return any(each.source.is_training for each in self._passes) or any(each.waiting for each in self._training)
 
     def _show_own_model(self) -> None:
         if self._restore is not None:
@@ -232,7 +244,11 @@ class Loop:
         if portions:
             self._last_portion = sum(portions[1:], portions[0])
             self._portions.append(self._last_portion)
-        return self._last_portion, bool(portions) or not self._training
+        elif not self._is_fed:  # batches that the script makes itself, or has kept, as itertools.cycle does
+            self.division.is_fixed |= bool(self._training)
+            counts = self.division.counts() or dict.fromkeys(self.division.shares, 1)
+            self._last_portion = Portion(counts.get(self.rounds.me, 0), sum(counts.values()))
+        return self._last_portion, bool(portions) or not self._is_fed
 
     def _train_on(self, source: Source) -> None:
         if source not in self._training:
@@ -246,5 +262,15 @@ class Loop:
         return self._passes[self._passes.index(this) + 1 :]
 
     def _limits(self) -> Limits:
-        steps_in_a_row = min((each.steps for each in self._training), default=math.inf)
+        # Without a loader of ours there is no end of a pass, at which to merge.
+        steps_in_a_row = min((each.steps for each in self._training), default=1)
         return Limits.of_run(self.planned_steps, steps_in_a_row, overlaps=self.has_gradual_backward)
+
+
+def _wind_down(learner: Learner) -> None:
+    learner.pilot.tell_summary()
+    if learner.diloco.anchors and not learner.has_stepped_back and learner.rounds.size > 1:
+        log.warning(
+            "The script ended between two DiLoCo merges, so a model saved at its end lacks the other machines' "
+            "last steps. Call a barrier, such as wait_for_everyone, before saving."
+        )

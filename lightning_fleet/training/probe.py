@@ -18,17 +18,17 @@ _HOPS = 4
 
 
 def measure(rounds: Rounds, values: int) -> Network:
-    """Takes a few tenths of a second, and sends little more than exact gradients of `values` would."""
+    """Takes a few tenths of a second, and sends at most what a few exact steps on `values` would."""
 
     def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
         if group.size == 1:
             return group.exchange(tag, encode(Network(1e12, 0.0, is_shared=False)))
         latency = min(_slowest(group, tag, senders=0, size=0) for _ in range(_HOPS)) / 2
-        size = _FIRST_BYTES
+        size, most = _FIRST_BYTES, min(_MOST_BYTES, 4 * values)
         while (seconds := _slowest(group, tag, group.size, size)) < _ENOUGH_SECONDS + 8 * latency:
-            if size >= min(_MOST_BYTES, 4 * values):
+            if size >= most:
                 break
-            size *= 4 if seconds < _ENOUGH_SECONDS / 4 else 2
+            size = min(most, size * (4 if seconds < _ENOUGH_SECONDS / 4 else 2))
         seconds = min(seconds, _slowest(group, tag, group.size, size))
         alone = _slowest(group, tag, 1, size)
         # On a shared channel one sender has it all to itself, and is done that much sooner.

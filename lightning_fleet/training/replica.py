@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -15,6 +16,9 @@ class Variable(Protocol):
 
     name: str
     size: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
 
     def read(self, start: int = 0, stop: int | None = None) -> Array: ...
 

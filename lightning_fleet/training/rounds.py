@@ -47,6 +47,7 @@ class Rounds:
         self.follower: Follower | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.seconds_waited = 0.0
+        self.jobs = 0  # that this process has begun
         self.may_fall_behind = False  # whether to go on alone, not raise, when superseded
         self.is_between_views = False
         self._group: Group | None = None
@@ -160,7 +161,8 @@ class Rounds:
 
     def finish_replays(self) -> None:
         if not self.is_detached:
-            self.donor.finish(lambda: self.donor.resend(self.journal), ())
+            self.donor.resend(self.journal)
+            self.donor.finish()
 
     def _ask_for_replay(self) -> None:
         self.follower, _ = Follower.start(self.fleet, OWN_LOOP, position=self.journal.position)
@@ -285,7 +287,8 @@ class Rounds:
         return MismatchError(
             f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' "
             f"while this one is at '{ours}'. Run the same script everywhere, and call collective operations "
-            "(logging with sync_dist=True, saving a checkpoint) on every machine, not only on rank 0."
+            "(logging with sync_dist=True, saving or loading a checkpoint, iterating a shared loader) on every "
+            "machine, not only on rank 0."
         )
 
 

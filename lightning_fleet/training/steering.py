@@ -58,7 +58,8 @@ class Steering:
         self._reports: dict[PeerId, Report] = {}
         self._concerns: dict[PeerId, set[str]] = {}
         self._batches_per_step = 1.0
-        self._has_guessed = False
+        self._idle: set[PeerId] = set()
+        self._has_guessed = self._is_short = False
 
     def checksum(self, division: Division) -> int:
         return zlib.crc32(repr((self.planner.plan, division.shares, division.limits)).encode())
@@ -71,7 +72,9 @@ class Steering:
         for member, report in reports.items():
             pace = self.balancer.pace(member)
             for count, seconds in report.timings:
-                if count and count == counts.get(member, count):  # not an epoch's short last batch
+                if count and not counts:  # the sampler sets the sizes, so time them as if they were alike
+                    pace.add(pace.count or count, seconds * (pace.count or count) / count)
+                elif count and count == counts.get(member):  # not an epoch's short last batch
                     pace.add(count, seconds)
             self.health[member] = health(
                 report.condition, pace.speed / pace.best_speed if pace.speed else 1.0
@@ -90,9 +93,10 @@ class Steering:
     def replan(self, members: tuple[PeerId, ...], values: int) -> Plan:
         planner, before = self.planner, self.planner.plan
         assert planner.network is not None
-        paces = [pace for pace in map(self.balancer.pace, members) if pace.speed]
+        working = [member for member in members if member not in self._idle]
+        paces = [pace for pace in map(self.balancer.pace, working) if pace.speed]
         speeds = [pace.speed or 0.0 for pace in paces]
-        is_timed = len(paces) == len(members)
+        is_timed = len(paces) == len(working)
         if not is_timed and planner.is_announced:
             return before
         compute, strength = _ASSUMED_STEP_SECONDS, float(len(members))
@@ -116,9 +120,7 @@ class Steering:
         name, reports = division.rounds.fleet.mesh.name_of, self._reports
         if not division.batch_size or division.shares.keys() != reports.keys():
             return None
-        for member, report in reports.items():
-            cap = self.preferences.caps.get(name(member), math.inf) * division.batch_size
-            division.limits[member] = max(division.least, min(cap, report.capacity or math.inf))
+        self._set_limits(division)
         if not self.preferences.balance or division.is_fixed or len(reports) == 1:
             return None
         counts = division.counts()
@@ -136,6 +138,27 @@ class Steering:
             log.info(f"Shares of the batch: {shown}.")
             return None
         return self._bench(counts, division)
+
+    def _set_limits(self, division: Division) -> None:
+        """Memory always limits a share. A cap does unless it would leave samples untrained."""
+        fleet, batch = division.rounds.fleet, division.batch_size
+        room = {member: max(division.least, each.capacity or math.inf) for member, each in self._reports.items()}
+        caps = {member: self.preferences.caps.get(fleet.mesh.name_of(member), math.inf) * batch for member in room}
+        capped = {member: max(division.least, min(caps[member], room[member])) for member in room}
+        division.limits |= capped if sum(min(limit, batch) // 1 for limit in capped.values()) >= batch else room
+        was_short, self._is_short = self._is_short, sum(room.values()) < batch
+        if self._is_short and not was_short:
+            log.warning(
+                f"The memory of {fleet.names(room)} holds {sum(room.values()):.0f} of the {batch} samples of a "
+                "step. The rest are left out until another machine joins. Or resume with a smaller batch size."
+            )
+        idle = {member for member, count in division.counts().items() if not count}
+        if idle - self._idle:
+            log.warning(
+                f"A global batch of {batch} leaves nothing for {fleet.names(sorted(idle))}. Raise the batch size, "
+                "or start all machines together with MACFLEET_NODES."
+            )
+        self._idle = idle
 
     def _bench(self, counts: Mapping[PeerId, int], division: Division) -> PeerId | None:
         found = self.balancer.straggler(counts, division.least)

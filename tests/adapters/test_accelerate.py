@@ -1,5 +1,6 @@
 """Accelerate's features. The marker stands in for the launcher, which has tests of its own."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -58,6 +59,7 @@ def full_script(index, machines, style):
                     accelerator.backward(loss_of(model, batch))
             elif style == "plain backward":
                 loss_of(model, batch).backward()
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
                 optimizer.step()
                 optimizer.zero_grad()
             else:
@@ -68,6 +70,7 @@ def full_script(index, machines, style):
                     optimizer.step()
                     schedule.step()
                     optimizer.zero_grad()
+        accelerator.free_memory()  # and it trains on
         gathered, names = [], []
         for batch in held_out:
             with torch.no_grad():
@@ -163,6 +166,45 @@ def test_when_the_main_process_is_lost_another_logs_and_the_schedule_keeps_its_p
     logged = EventAccumulator(str(tmp_path / "m1/logs/run")).Reload()
     assert [event.value for event in logged.Scalars("count")] == list(range(4, 10))
     assert logged.Scalars("fleet/members")[-1].value == 2
+
+
+class Noisy(IterableDataset):
+    def __iter__(self):
+        return ((torch.randn(2), row) for row in range(20))
+
+
+def read_and_lose_one(index):
+    accelerator = Accelerator()
+    noisy, held_out = accelerator.prepare(DataLoader(Noisy(), 2), loader(4, 96))
+    streamed = [row for batch in noisy for row in accelerator.gather_for_metrics(batch[1]).tolist()]
+    rows = []
+    for number, batch in enumerate(held_out):
+        if (index, number) == (1, 2):
+            return None
+        rows += accelerator.gather_for_metrics(batch[2]).tolist()
+    return streamed, sorted(rows)
+
+
+def test_a_random_stream_is_read_once_and_an_evaluation_outlives_a_machine():
+    first, _, last = run_fleet(read_and_lose_one, 3, env=LAUNCHED)
+    assert first == last == (list(range(20)), list(range(96)))
+
+
+def cycle_through(index):
+    accelerator = Accelerator()
+    model, optimizer, data = prepare(accelerator, loader(4, 9))  # the second batch is a ghost on one machine
+    for batch in itertools.islice(itertools.cycle(data), 8):
+        step(accelerator, model, optimizer, batch)
+    from lightning_fleet.accelerate.accelerator import loop_of
+
+    accelerator.wait_for_everyone()
+    return loop_of(accelerator).rounds.journal.position.samples, model.state_dict()
+
+
+def test_batches_that_the_script_keeps_and_repeats_count_on_every_machine():
+    samples, states = zip(*run_fleet(cycle_through, 2, env=LAUNCHED), strict=True)
+    assert_one_model(states)
+    assert samples[0] == 9 + 6 * 8
 
 
 def on_a_mac(index):

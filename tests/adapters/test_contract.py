@@ -80,9 +80,10 @@ def test_the_leader_is_killed_and_the_others_train_on_every_sample(name):
     ):
         states, taken = zip(*results(machines[1:]), strict=True)
     assert_one_model(states)
-    leaders = [24 * step + offset for step in range(5) for offset in range(8)]
-    counts = Counter(leaders + [index for hands in taken for hand in hands for index in hand])
-    assert counts == dict.fromkeys(range(960), 2)
+    others = Counter(index for hands in taken for hand in hands for index in hand)
+    # Its last step counts only if its totals left before it died.
+    leaders = [[24 * step + offset for step in range(steps) for offset in range(8)] for steps in (4, 5)]
+    assert dict.fromkeys(range(960), 2) in [others + Counter(each) for each in leaders]
 
 
 @pytest.mark.lab

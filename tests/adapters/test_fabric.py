@@ -52,6 +52,10 @@ def communicate(index, package):
         with fabric.rank_zero_first():
             fabric.print("first")
         fabric.barrier()
+        fabric.all_reduce(total := torch.ones(2), reduce_op="sum")
+        assert total.tolist() == [2, 2]
+        model, inputs = set_up(fabric)[0], torch.ones(1, 16, requires_grad=True)
+        assert torch.autograd.grad(model(inputs).sum(), inputs)[0].any()
         whole = fabric.setup_dataloaders(loader(4, 8 + 4 * index), use_distributed_sampler=False)
         return {
             "place": (fabric.global_rank, fabric.world_size),

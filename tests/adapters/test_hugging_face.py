@@ -21,7 +21,7 @@ def rows(count, *, masked):
     return [{"input_ids": inputs, "labels": targets} for inputs, targets in zip(tokens, labels, strict=True)]
 
 
-def make_trainer(batch_size, seed=0):
+def make_trainer(batch_size, seed=0, *, adapted=True, **options):
     from peft import LoraConfig, get_peft_model
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -37,11 +37,14 @@ def make_trainer(batch_size, seed=0):
         eos_token_id=0,
         **dropout,
     )
-    model = get_peft_model(GPT2LMHeadModel(config), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    model = GPT2LMHeadModel(config)
+    if adapted:
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    options = {"learning_rate": 2.0, "eval_strategy": "epoch", "save_steps": 6, **options}
     arguments = TrainingArguments(
         "out", per_device_train_batch_size=batch_size, per_device_eval_batch_size=batch_size,
-        num_train_epochs=2, gradient_accumulation_steps=2, optim="sgd", learning_rate=2.0,
-        eval_strategy="epoch", save_steps=6, logging_steps=3, disable_tqdm=True, use_cpu=True,
+        num_train_epochs=2, gradient_accumulation_steps=2, optim="sgd", logging_steps=3, disable_tqdm=True,
+        use_cpu=True, **options,
     )  # fmt: skip
     return Trainer(model, arguments, train_dataset=rows(91, masked=True), eval_dataset=rows(25, masked=False))
 
@@ -80,3 +83,23 @@ def test_a_checkpoint_on_one_machine_resumes_both(sync_every):
     assert_one_model(
         run_fleet(resume, 2, sync_every == 1, env=LAUNCHED | EXACT | {"MACFLEET_SYNC_EVERY": sync_every})
     )
+
+
+def keep_the_best(index):
+    """The worst loss counts as the best, so that the first checkpoint is it."""
+    from safetensors.torch import load_file
+
+    options = {"learning_rate": 0.1, "eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "adapted": False}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    make_trainer(5, **options).train()
+    best = load_file("out/checkpoint-3/model.safetensors")
+    if index == 0:
+        shutil.rmtree("out")
+    resumed = make_trainer(5, **options)
+    resumed.train(resume_from_checkpoint="out/checkpoint-6")
+    state = resumed.model.state_dict()
+    torch.testing.assert_close({name: state[name] for name in best}, best, rtol=0, atol=0)
+
+
+def test_a_whole_model_is_saved_everywhere_and_the_best_is_loaded_from_any_machine():
+    run_fleet(keep_the_best, 2, env=LAUNCHED | EXACT)

@@ -42,8 +42,6 @@ def test_an_ordinary_script_trains_on_three_hosts_given_only_the_code_and_the_co
 
 
 class Classifier(L.LightningModule):
-    """Its gradients are dense. ReLU would scatter exact zeros, which cost up to a bit each to keep."""
-
     STEPS = 90
 
     def __init__(self):
@@ -79,7 +77,7 @@ def test_2bit_sends_a_thirteenth_of_a_float32_ring_for_the_same_held_out_loss():
     sent, losses = {}, {}
     for compression in ("none", "2bit"):
         env = {"MACFLEET_COMPRESSION": compression, "MACFLEET_BALANCE": "off"}
-        with Lab(3) as lab:
+        with Lab(3, mbit=100 if compression == "2bit" else None, shared=compression == "2bit") as lab:
             losses[compression] = run_fleet(classify_noisy_digits, 3, lab=lab, env=env)[0]
             sent[compression] = sum(host.bytes_sent for host in lab.hosts)
     ring = Classifier.STEPS * 2 * (3 - 1) * 4 * sum(each.numel() for each in Classifier().parameters())

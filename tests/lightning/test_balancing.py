@@ -95,10 +95,11 @@ def fit_with(index, arguments):
     ("arguments", "env", "shares"),
     [
         ({"caps": {"m0": 0.25}}, {}, [8, 24]),
+        ({"caps": {"m0": 0.25, "m1": 0.25}}, {"MACFLEET_BALANCE": "off"}, [16, 16]),
         ({"weights": {"m0": 3, "m1": 5}}, {}, [12, 20]),
         ({}, {"MACFLEET_BALANCE": "off"}, [16, 16]),
     ],
-    ids=["a cap", "fixed weights", "off"],
+    ids=["a cap", "caps that cannot cover the batch", "fixed weights", "off"],
 )
 def test_the_users_wishes_go_before_speed(arguments, env, shares):
     assert run_fleet(fit_with, 2, arguments, env=EXACT | env) == shares
@@ -136,11 +137,14 @@ def fit_with_a_laggard(index):
             time.sleep(0.5 * (index == 1))
 
     module = Lagging(0.0)
-    trainer(max_steps=60).fit(module, loader(4, 1000))
-    return module.state_dict(), len(module.taken)
+    fitting = trainer(max_steps=60, enable_checkpointing=True)
+    fitting.fit(module, loader(4, 1000))
+    [metrics] = fitting.test(module, loader(4), ckpt_path="best", verbose=False)
+    assert fitting.world_size == 2
+    return {"loss": torch.tensor(metrics["test_loss"]), **module.state_dict()}, len(module.taken)
 
 
-def test_a_machine_that_only_slows_the_fleet_is_benched_and_still_gets_the_model():
+def test_a_machine_that_only_slows_the_fleet_is_benched_and_called_back_at_the_end():
     with start_fleet(fit_with_a_laggard, 2, env=EXACT) as machines:
         states, steps = zip(*results(machines), strict=True)
     assert_one_model(states)

@@ -82,8 +82,11 @@ def fit_and_validate(index):
     seen = []
 
     class Watched(Regression):
-        def on_validation_batch_start(self, *_):
-            seen.append(self.head.weight.clone())
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net[0].requires_grad_(self.current_epoch > 0 or batch_idx >= 8)  # between two merges
+
+        def on_validation_start(self):
+            seen.append(parameters_to_vector(self.parameters()).detach())
 
     module = Watched()
     module.net.insert(1, nn.BatchNorm1d(96))
@@ -91,7 +94,7 @@ def fit_and_validate(index):
     return {"validated": torch.stack(seen), **module.state_dict()}
 
 
-def test_validation_sees_one_model_whatever_the_interval():
+def test_validation_sees_one_model_from_its_first_hook_and_with_layers_thawed_late():
     assert_one_model(run_fleet(fit_and_validate, 2, env=local(3)))
 
 
@@ -156,3 +159,43 @@ def fit_the_head(index):
 @pytest.mark.parametrize("every", [1, 5])
 def test_frozen_weights_that_match_never_travel(every):
     assert max(run_fleet(fit_the_head, 2, env=local(every, "none"))) < 1e6  # of 4 MB; the probe is most
+
+
+def stop_on_one_machine(index, hook):
+    module = Regression()
+    when = {"on_train_batch_end": 6, "on_validation_end": 5, "on_train_epoch_end": 13}[hook]
+
+    def wish(*_):
+        module.trainer.should_stop |= index == 1 and module.global_step == when
+
+    setattr(module, hook, wish)
+    fitting = trainer(val_check_interval=5)
+    fitting.fit(module, loader(4), loader(50))
+    return fitting.global_step
+
+
+@pytest.mark.parametrize(
+    ("hook", "every", "steps"),
+    [("on_train_batch_end", 1, 7), ("on_train_batch_end", 5, 10), ("on_validation_end", 1, 5), ("on_train_epoch_end", 5, 13)],
+)
+def test_one_machines_wish_to_stop_stops_all(hook, every, steps):
+    assert run_fleet(stop_on_one_machine, 2, hook, env=local(every, "none")) == [steps, steps]
+
+
+def fit_with_a_growing_cache(index):
+    class Caching(Regression):
+        def training_step(self, batch):
+            self.table = torch.arange(4.0 + index * self.global_step)
+            return self.loss(batch)
+
+    module = Caching()
+    module.register_buffer("table", torch.arange(4.0), persistent=False)
+    fitting = trainer()
+    fitting.fit(module, loader(4))
+    fitting.test(module, loader(4), verbose=False)
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_buffer_that_grows_on_one_machine_is_its_own_affair(every):
+    assert_one_model(run_fleet(fit_with_a_growing_cache, 2, env=local(every, "none")))

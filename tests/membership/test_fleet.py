@@ -137,7 +137,7 @@ def test_without_a_count_it_starts_with_whoever_answers(code):
     with opening(a, b, c) as opened:
         finish(opened)
         assert are_one_fleet(a, b, c)
-        with opening(late) as joined:
+        with opening(late) as joined:  # it was made seconds ago, which must not pass for quiet
             finish(joined)
             assert late.is_standing_by
             late.get_ready()

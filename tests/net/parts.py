@@ -93,6 +93,7 @@ class Proxy:
         self._ends, self._swallowed, self._targets = {}, set(), {}
         self._selector = selectors.DefaultSelector()
         self._lock = threading.Lock()
+        self._doors_lock = threading.Lock()  # a mesh must not wait for us while we wait for it to read
         self._running = True
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
@@ -126,7 +127,7 @@ class Proxy:
         self._selector.close()
 
     def _door_to(self, address):
-        with self._lock:
+        with self._doors_lock:
             if address not in self._targets:
                 self._targets[address] = door = socket.create_server(("127.0.0.1", 0))
                 self._selector.register(door, selectors.EVENT_READ, address)

@@ -231,7 +231,17 @@ class Streaming(Model):
         return options, torch.utils.data.DataLoader(Stream(), 8), held_out
 
 
-@pytest.mark.parametrize("model", [Elaborate, Streaming])
+class Seldom(Model):
+    """Validates and reloads in some epochs only, and never saves again after its first checkpoint."""
+
+    def job(self):
+        _, train, held_out = super().job()
+        saver = L.pytorch.callbacks.ModelCheckpoint(monitor="val_loss", mode="max", save_last=True)
+        options = {"callbacks": [saver], "check_val_every_n_epoch": 2, "reload_dataloaders_every_n_epochs": 3}
+        return options, train, held_out
+
+
+@pytest.mark.parametrize("model", [Elaborate, Streaming, Seldom])
 def test_other_kinds_of_job_lose_a_machine_and_gain_one(tmp_path, model):
     with Drill(tmp_path, None, env={"MACFLEET_COMPRESSION": "topk"}, model=model) as drill:
         drill.start(0, 1, 2)
@@ -239,7 +249,7 @@ def test_other_kinds_of_job_lose_a_machine_and_gain_one(tmp_path, model):
         os.kill(drill.machines[0].pid, signal.SIGKILL)  # its loader workers live on for a while
         drill.await_steps(1, members=2)
         drill.start(3)
-        drill.await_steps(3, members=3, count=25)
+        drill.await_steps(3, members=3, count=45)
         results = drill.finish()
         assert len(results) == 3
         assert_one_model(results)
