@@ -108,12 +108,18 @@ class Mesh:
                     return
         self._thread.call_soon(function)
 
+    def given_name(self, peer: PeerId) -> str:
+        """Its `name` setting, which is the same wherever it is asked for."""
+        link = self._links().get(peer)
+        if peer == self.me:
+            return printable(self._settings.name)
+        return link.card.name if link else f"machine {printable(peer[:4])}"
+
     def name_of(self, peer: PeerId) -> str:
-        names = {each: link.card.name for each, link in self._links().items()}
-        names[self.me] = printable(self._settings.name)
-        if (name := names.get(peer)) is None:
-            return f"machine {printable(peer[:4])}"
-        return f"{name}#{peer[:4]}" if list(names.values()).count(name) > 1 else name
+        """For messages: with a part of its id, if another machine that is still here has the same name."""
+        name = self.given_name(peer)
+        here = {self.me, *(each for each, link in self._links().items() if link.state is State.LINKED)}
+        return f"{name}#{peer[:4]}" if name in map(self.given_name, here - {peer}) else name
 
     def peers(self) -> frozenset[PeerId]:
         """Those that were linked at some time and are not gone."""

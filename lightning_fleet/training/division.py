@@ -58,7 +58,7 @@ class Division:
         self.seat(self.shares)
 
     def seat(self, members: Iterable[PeerId]) -> None:
-        members, name = list(members), self.rounds.fleet.mesh.name_of
+        members, name = list(members), self.rounds.fleet.mesh.given_name
         named = {member: self._weights[name(member)] for member in members if name(member) in self._weights}
         self.shares = for_members(named or self.shares, members)
 

@@ -143,7 +143,7 @@ class Steering:
         """Memory always limits a share. A cap does unless it would leave samples untrained."""
         fleet, batch = division.rounds.fleet, division.batch_size
         room = {member: max(division.least, each.capacity or math.inf) for member, each in self._reports.items()}
-        caps = {member: self.preferences.caps.get(fleet.mesh.name_of(member), math.inf) * batch for member in room}
+        caps = {member: self.preferences.caps.get(fleet.mesh.given_name(member), math.inf) * batch for member in room}
         capped = {member: max(division.least, min(caps[member], room[member])) for member in room}
         division.limits |= capped if sum(min(limit, batch) // 1 for limit in capped.values()) >= batch else room
         was_short, self._is_short = self._is_short, sum(room.values()) < batch

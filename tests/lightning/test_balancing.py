@@ -105,6 +105,17 @@ def test_the_users_wishes_go_before_speed(arguments, env, shares):
     assert run_fleet(fit_with, 2, arguments, env=EXACT | env) == shares
 
 
+def test_machines_with_one_name_share_its_weight():
+    names = [EXACT | {"MACFLEET_NAME": name} for name in ("air", "air", "pro")]
+    assert run_fleet(fit_at_once, 3, env=names) == [8, 8, 32]
+
+
+def fit_at_once(index):
+    module = Paced(0.0)
+    trainer(max_steps=2, callbacks=[ThermalBalancer(weights={"air": 1, "pro": 4})]).fit(module, loader(16, 1000))
+    return len(module.taken[-1])
+
+
 @pytest.mark.parametrize("caps", [{"air": 0}, {"air": 25}, {0: 0.5}, [0.5]])
 def test_a_bad_cap_is_refused_with_an_example(caps):
     with pytest.raises(SettingsError, match=r'such as \{"air": 0.25\}'):
