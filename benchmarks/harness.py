@@ -102,9 +102,12 @@ def trainer(strategy: str, hosts: int = 1, **options: Any) -> L.Trainer:
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     nodes = 1 if strategy == "alone" else hosts
-    return L.Trainer(
+    made = L.Trainer(
         **{"strategy": chosen, "accelerator": "cpu", "devices": 1, "num_nodes": nodes, **quiet, **options}
     )
+    if strategy == "ddp+powersgd":  # its callbacks race with this broadcast, and then hang
+        made.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+    return made
 
 
 def on_hosts(

@@ -91,7 +91,7 @@ def no_sync(stock: Stock, self: Accelerator, model: nn.Module) -> contextlib.Abs
 
 def unscale_gradients(stock: Stock, self: Accelerator, optimizer: Any = None) -> None:
     """Both ways of clipping begin here."""
-    loop_of(self).flush(self._optimizers, self.scaler)
+    loop_of(self).flush(None, self.scaler)
     stock(self, optimizer)
 
 
@@ -120,7 +120,12 @@ def load_state(
         saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
         input_dir = max(saved, key=lambda path: (len(path.name), path.name), default=None)
     loop_of(self).align()
-    with newest_copy(seat().rounds, input_dir and Path(input_dir).expanduser(), personal=RNG_STATE_NAME) as folder, _as_node():
+    with (
+        newest_copy(
+            seat().rounds, input_dir and Path(input_dir).expanduser(), personal=RNG_STATE_NAME
+        ) as folder,
+        _as_node(),
+    ):
         stock(self, str(folder), *arguments, **keywords)
     self.step = objects.broadcast(seat().rounds, "the place in an accumulation", lambda: self.step)
     return loop_of(self).align(force=True)

@@ -93,4 +93,6 @@ def initialize(stock: Callable[..., None], state: PartialState, *arguments: Any,
 def _save_in_every_folder(model: type) -> None:
     """`save_pretrained` would write on rank 0 alone, whatever its caller says."""
     if hasattr(model, "should_save_on_this_rank"):
-        patch(model, "should_save_on_this_rank", lambda stock, self, is_main: is_main and not seat().local_index)
+        patch(
+            model, "should_save_on_this_rank", lambda stock, self, is_main: is_main and not seat().local_index
+        )

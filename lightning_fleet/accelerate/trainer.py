@@ -61,7 +61,11 @@ def train(
             path = get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
         # Scripts often look for a checkpoint on their own disk, and only some may find one.
         if any(note[0] for note in loop.rounds.exchange("resuming", bytes([bool(resume_from_checkpoint)]))):
-            path = str(undo.enter_context(newest_copy(loop.rounds, Path(path) if path else None, personal="rng_state")))
+            path = str(
+                undo.enter_context(
+                    newest_copy(loop.rounds, Path(path) if path else None, personal="rng_state")
+                )
+            )
         return stock(self, path, *arguments, **keywords)
 
 

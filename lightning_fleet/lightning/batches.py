@@ -40,7 +40,9 @@ class Batches:
         trainer = self._trainer
         if trainer.predicting:
             return self._for_prediction(loader)
-        feed = shard(loader, self.division, training=trainer.training, is_common=None if self._may_shard else False)
+        feed = shard(
+            loader, self.division, training=trainer.training, is_common=None if self._may_shard else False
+        )
         data = f"the {trainer.state.stage.dataloader_prefix} data"
         if trainer.training and trainer.strategy.settings.split_batches and not feed.dealer:
             raise UnsupportedError(

@@ -45,7 +45,7 @@ class FabricBehaviour(Place, _Base):
         self._backward_sync_control = self  # type: ignore[assignment]
 
     def __init_subclass__(cls) -> None:
-        # Where Fabric finds `backward` overridden it forbids torch.autograd.grad, but it looks through wrappers.
+        # Fabric forbids torch.autograd.grad if `backward` is overridden, but it looks through wrappers.
         if "package" in vars(cls):
             patch(cls, "backward", _backward)
 
@@ -109,12 +109,14 @@ class FabricBehaviour(Place, _Base):
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return self.loop.no_sync(enabled)
 
-    def clip_gradients_norm(self, module: nn.Module, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Tensor:
-        self.loop.flush([optimizer], self._scaler)
+    def clip_gradients_norm(
+        self, module: nn.Module, optimizer: Optimizer, *arguments: Any, **keywords: Any
+    ) -> Tensor:
+        self.loop.flush(optimizer, self._scaler)
         return super().clip_gradients_norm(module, optimizer, *arguments, **keywords)
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        self.loop.flush([optimizer], self._scaler)
+        self.loop.flush(optimizer, self._scaler)
         super().clip_gradients_value(module, optimizer, clip_val)
 
     def optimizer_step(self, optimizer: Any, **keywords: Any) -> Any:
@@ -157,7 +159,9 @@ class FabricBehaviour(Place, _Base):
         return getattr(self.precision, "scaler", None)
 
 
-def _backward(stock: Callable[..., None], self: FabricBehaviour, tensor: Tensor, *arguments: Any, **keywords: Any) -> None:
+def _backward(
+    stock: Callable[..., None], self: FabricBehaviour, tensor: Tensor, *arguments: Any, **keywords: Any
+) -> None:
     self.loop.backward(tensor, lambda weighted: stock(self, weighted, *arguments, **keywords), self._scaler)
 
 

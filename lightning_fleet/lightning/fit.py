@@ -114,7 +114,9 @@ class Fit:
             if not self.rounds.is_detached or self._catch_up():
                 stock()
                 self.learner.align()
-            gather_stragglers(self.rounds, lambda: self._serve(final=True), self.learner.pilot.steering.benched)
+            gather_stragglers(
+                self.rounds, lambda: self._serve(final=True), self.learner.pilot.steering.benched
+            )
         except Superseded:
             return False
         return True

@@ -8,12 +8,12 @@ from typing import Any, Self
 import mlx.core as mx
 import torch
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
-from lightning_fleet.errors import UnsupportedError
 from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
 from mlx import nn
 from torch import Tensor
 
+from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.mlx import arrays
 from lightning_fleet.mlx.replica import Leaf
 from lightning_fleet.pytorch.staging import from_host, to_host
@@ -83,8 +83,8 @@ class _Mirror(torch.nn.Module):
             tensor = from_host(leaf.read()).view(leaf.array.shape)
             if leaf.size and tensor.data_ptr() != leaf.read().ctypes.data:
                 raise UnsupportedError(
-                    f"This version of MLX does not share the memory of {name}, so training would not reach it. "
-                    "Use MLXFleet, or a version of MLX that docs/mlx.md names."
+                    f"This version of MLX does not share the memory of {name}, so training would not "
+                    "reach it. Use MLXFleet, or a version of MLX that docs/mlx.md names."
                 )
             *path, last = name.split(".")
             holder: torch.nn.Module = self

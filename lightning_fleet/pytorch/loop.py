@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -80,16 +80,19 @@ class TorchLoop(Loop):
         if self._is_syncing:
             self.synchronize(float(loss.detach().sum()), _scale(scaler))  # waits for the device
 
-    def flush(self, optimizers: Sequence[Optimizer], scaler: Any) -> None:
-        """Their gradients are about to be used. Synchronise any that did not come through `backward`."""
+    def flush(self, optimizer: Optimizer | None, scaler: Any) -> None:
+        """Its gradients, or all, are about to be used. Synchronise any that bypassed `backward`."""
         self._take_back()
-        tensors = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+        optimizers = [optimizer] if optimizer else self._optimizers
+        tensors = {
+            id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]
+        }
         parameters = self._torch.parameters() if self._is_syncing else ()
         if any(item.has_new_gradient() and id(item.tensor) in tensors for item in parameters):
             self.take_gradients(0.0, loss_scale=_scale(scaler))
 
     def step(self, optimizer: Optimizer, run: Callable[[], T], scaler: Any) -> T:
-        self.flush([optimizer], scaler)
+        self.flush(optimizer, scaler)
         result = run()
         self._stepped.add(id(optimizer))
         if self._stepped >= set(map(id, self._optimizers)):

@@ -17,7 +17,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.net import Bytes
 from lightning_fleet.terminal import log, size
 from lightning_fleet.training.buffers import Buffers, Changes
-from lightning_fleet.training.job import Job, require_same
+from lightning_fleet.training.job import require_same
 from lightning_fleet.training.replica import Replica, Variable
 from lightning_fleet.training.rounds import Rounds, share
 from lightning_fleet.training.transfer import decode, encode
@@ -134,7 +134,9 @@ def _equalise(rounds: Rounds, variables: Sequence[Variable], *, to_leader: bool)
         inventories = [decode(item, _Inventory) for item in notes]
         require_same(rounds.fleet, members, [dict.fromkeys(each.sizes, "present") for each in inventories])
         unlike.clear()
-        unlike.update(name for each in inventories for name, _ in each.sizes.items() - inventories[0].sizes.items())
+        unlike.update(
+            name for each in inventories for name, _ in each.sizes.items() - inventories[0].sizes.items()
+        )
         digests = [inventory.digests for inventory in inventories]
         source = 0 if to_leader else digests.index(max(digests, key=digests.count))
         columns = zip(variables, zip(*digests, strict=True), strict=False)

@@ -28,7 +28,9 @@ class Buffers:
     def agreed_values(self) -> list[tuple[Variable, Array]]:
         """Of the buffers that are small enough to be remembered."""
         marks = ((buffer, self._agreed.get(buffer.name)) for buffer in self.shared())
-        arrays = ((buffer, np.frombuffer(mark, buffer.dtype)) for buffer, mark in marks if isinstance(mark, bytes))
+        arrays = (
+            (buffer, np.frombuffer(mark, buffer.dtype)) for buffer, mark in marks if isinstance(mark, bytes)
+        )
         return [(buffer, array) for buffer, array in arrays if len(array) == buffer.size]
 
     def changes(self) -> Changes:

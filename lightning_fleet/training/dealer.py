@@ -8,7 +8,6 @@ from typing import Any
 
 from lightning_fleet.net import Buffer, Bytes, PeerId
 from lightning_fleet.terminal import log
-from lightning_fleet.training.shares import Shares
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.ledger import Ledger
 
@@ -81,13 +80,13 @@ class Dealer:
             portion = Portion(len(hands.get(division.rounds.me, ())), sum(map(len, hands.values())))
             yield Hand(self._own(hands), portion, map(self._own, ledger.forecast(shares)))
 
-    def _evenly(self, ledger: Ledger) -> Shares:
+    def _evenly(self, ledger: Ledger) -> dict[PeerId, float]:
         """No round of ours commits such batches, so they count as done unless their machine has gone."""
         rounds = self._division.rounds
         if lost := ledger.outstanding.keys() - set(rounds.members):
             log.warning(
-                f"The samples that {rounds.fleet.names(lost)} had in hand are dealt again if the pass has steps "
-                "left. What you gather from this pass is out of order, and may lack them."
+                f"The samples that {rounds.fleet.names(lost)} had in hand are dealt again if the pass has "
+                "steps left. What you gather from this pass is out of order, and may lack them."
             )
         ledger.commit(rounds.members)
         return dict.fromkeys(rounds.members, 1.0)

@@ -91,10 +91,12 @@ class Learner:
         self.pilot.meter.begin_batch()
 
     def anchor(self) -> None:
-        """The weights are about to be trained. One that was frozen meanwhile may still have steps to merge."""
+        """The weights are about to be trained. One frozen meanwhile may still have steps to merge."""
         if self.is_local:
             anchors = self.diloco.anchors
-            self.diloco.anchor([item for item in self._replica.parameters() if item.is_trainable or item.name in anchors])
+            self.diloco.anchor(
+                [item for item in self._replica.parameters() if item.is_trainable or item.name in anchors]
+            )
 
     def begin_backward(self, factor: float, loss_scale: float = 1.0) -> None:
         """The coming backward pass completes the gradients, which may leave as they are finished."""

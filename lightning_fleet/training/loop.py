@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -167,7 +166,9 @@ class Loop:
             if len(source.waiting) > 1 and source.waiting[-1].is_ghost:
                 source.waiting[-1] = sum(source.waiting, Portion(0, 0))
         if weight is not None:
-            self.weight = 0.0 if any(each.waiting and each.waiting[-1].is_ghost for each in self._fetched) else weight
+            self.weight = (
+                0.0 if any(each.waiting and each.waiting[-1].is_ghost for each in self._fetched) else weight
+            )
         self.begin_backward(completes=True, loss_scale=loss_scale)
         self.synchronize(loss, loss_scale)
 
@@ -215,7 +216,9 @@ class Loop:
     @property
     def _is_fed(self) -> bool:
         """Whether a pass over training data is under way."""
-        return any(each.source.is_training for each in self._passes) or any(each.waiting for each in self._training)
+        return any(each.source.is_training for each in self._passes) or any(
+            each.waiting for each in self._training
+        )
 
     def _show_own_model(self) -> None:
         if self._restore is not None:
@@ -271,6 +274,6 @@ def _wind_down(learner: Learner) -> None:
     learner.pilot.tell_summary()
     if learner.diloco.anchors and not learner.has_stepped_back and learner.rounds.size > 1:
         log.warning(
-            "The script ended between two DiLoCo merges, so a model saved at its end lacks the other machines' "
-            "last steps. Call a barrier, such as wait_for_everyone, before saving."
+            "The script ended between two DiLoCo merges, so a model saved at its end lacks the other "
+            "machines' last steps. Call a barrier, such as wait_for_everyone, before saving."
         )

@@ -287,8 +287,8 @@ class Rounds:
         return MismatchError(
             f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' "
             f"while this one is at '{ours}'. Run the same script everywhere, and call collective operations "
-            "(logging with sync_dist=True, saving or loading a checkpoint, iterating a shared loader) on every "
-            "machine, not only on rank 0."
+            "(logging with sync_dist=True, saving or loading a checkpoint, iterating a shared loader) on "
+            "every machine, not only on rank 0."
         )
 
 

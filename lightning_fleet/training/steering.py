@@ -142,21 +142,28 @@ class Steering:
     def _set_limits(self, division: Division) -> None:
         """Memory always limits a share. A cap does unless it would leave samples untrained."""
         fleet, batch = division.rounds.fleet, division.batch_size
-        room = {member: max(division.least, each.capacity or math.inf) for member, each in self._reports.items()}
-        caps = {member: self.preferences.caps.get(fleet.mesh.given_name(member), math.inf) * batch for member in room}
+        room = {
+            member: max(division.least, each.capacity or math.inf) for member, each in self._reports.items()
+        }
+        caps = {
+            member: self.preferences.caps.get(fleet.mesh.given_name(member), math.inf) * batch
+            for member in room
+        }
         capped = {member: max(division.least, min(caps[member], room[member])) for member in room}
-        division.limits |= capped if sum(min(limit, batch) // 1 for limit in capped.values()) >= batch else room
+        division.limits |= (
+            capped if sum(min(limit, batch) // 1 for limit in capped.values()) >= batch else room
+        )
         was_short, self._is_short = self._is_short, sum(room.values()) < batch
         if self._is_short and not was_short:
             log.warning(
-                f"The memory of {fleet.names(room)} holds {sum(room.values()):.0f} of the {batch} samples of a "
-                "step. The rest are left out until another machine joins. Or resume with a smaller batch size."
+                f"The memory of {fleet.names(room)} holds {sum(room.values()):.0f} of the {batch} samples "
+                "of a step. The rest are left out until another machine joins. Add one, or lower the batch."
             )
         idle = {member for member, count in division.counts().items() if not count}
         if idle - self._idle:
             log.warning(
-                f"A global batch of {batch} leaves nothing for {fleet.names(sorted(idle))}. Raise the batch size, "
-                "or start all machines together with MACFLEET_NODES."
+                f"A global batch of {batch} leaves nothing for {fleet.names(sorted(idle))}. Raise the "
+                "batch size, or start all machines together with MACFLEET_NODES."
             )
         self._idle = idle
 

@@ -24,7 +24,9 @@ def gather_stragglers(rounds: Rounds, serve: Callable[[], None], resting: Collec
         if rounds.follower is None:
             serve()
         waited = time.monotonic() - began
-        is_called = waited < _LAST_CALL_SECONDS and any(map(fleet.reaches, set(resting) - set(rounds.members)))
+        is_called = waited < _LAST_CALL_SECONDS and any(
+            map(fleet.reaches, set(resting) - set(rounds.members))
+        )
         is_fed = waited < fleet.settings.timeout and donor.is_feeding
         if not any(note[0] for note in rounds.exchange("the end of the job", bytes([is_called or is_fed]))):
             return

@@ -89,7 +89,13 @@ def keep_the_best(index):
     """The worst loss counts as the best, so that the first checkpoint is it."""
     from safetensors.torch import load_file
 
-    options = {"learning_rate": 0.1, "eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "adapted": False}
+    options = {
+        "learning_rate": 0.1,
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "save_steps": 3,
+        "adapted": False,
+    }
     options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     make_trainer(5, **options).train()
     best = load_file("out/checkpoint-3/model.safetensors")

@@ -112,7 +112,9 @@ def test_machines_with_one_name_share_its_weight():
 
 def fit_at_once(index):
     module = Paced(0.0)
-    trainer(max_steps=2, callbacks=[ThermalBalancer(weights={"air": 1, "pro": 4})]).fit(module, loader(16, 1000))
+    trainer(max_steps=2, callbacks=[ThermalBalancer(weights={"air": 1, "pro": 4})]).fit(
+        module, loader(16, 1000)
+    )
     return len(module.taken[-1])
 
 

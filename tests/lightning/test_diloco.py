@@ -176,7 +176,12 @@ def stop_on_one_machine(index, hook):
 
 @pytest.mark.parametrize(
     ("hook", "every", "steps"),
-    [("on_train_batch_end", 1, 7), ("on_train_batch_end", 5, 10), ("on_validation_end", 1, 5), ("on_train_epoch_end", 5, 13)],
+    [
+        ("on_train_batch_end", 1, 7),
+        ("on_train_batch_end", 5, 10),
+        ("on_validation_end", 1, 5),
+        ("on_train_epoch_end", 5, 13),
+    ],
 )
 def test_one_machines_wish_to_stop_stops_all(hook, every, steps):
     assert run_fleet(stop_on_one_machine, 2, hook, env=local(every, "none")) == [steps, steps]
