@@ -85,29 +85,36 @@ class Recorder(L.Callback):
         return self.run
 
 
+class HookedDDP(DDPStrategy):
+    """Lightning registers a communication hook only on CUDA, and silently leaves it out elsewhere."""
+
+    def _register_ddp_hooks(self) -> None:
+        self.model.register_comm_hook(self._ddp_comm_state, self._ddp_comm_hook)
+
+
+def _power_sgd() -> DDPStrategy:
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    # The hook crashes on Gloo with more than one bucket.
+    return HookedDDP(ddp_comm_state=state, ddp_comm_hook=powerSGD_hook.powerSGD_hook, bucket_cap_mb=1000)
+
+
+STRATEGIES: dict[str, Callable[[], Any]] = {
+    "alone": lambda: "auto",
+    "macfleet": lambda: "macfleet",
+    "ddp": DDPStrategy,
+    "ddp+fp16": lambda: HookedDDP(ddp_comm_hook=default_hooks.fp16_compress_hook),
+    "ddp+powersgd": _power_sgd,
+}
+
+
 def trainer(strategy: str, hosts: int = 1, **options: Any) -> L.Trainer:
-    """`strategy` is "alone", "macfleet", or "ddp" with or without "+fp16" or "+powersgd"."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    chosen: Any = {"alone": "auto", "macfleet": "macfleet"}.get(strategy)
-    if strategy == "ddp+powersgd":
-        # PowerSGD's hook crashes on Gloo with more than one bucket.
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-        chosen = DDPStrategy(
-            ddp_comm_state=state, ddp_comm_hook=powerSGD_hook.powerSGD_hook, bucket_cap_mb=1000
-        )
-    elif chosen is None:
-        chosen = DDPStrategy(ddp_comm_hook=default_hooks.fp16_compress_hook if "fp16" in strategy else None)
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    nodes = 1 if strategy == "alone" else hosts
-    made = L.Trainer(
-        **{"strategy": chosen, "accelerator": "cpu", "devices": 1, "num_nodes": nodes, **quiet, **options}
-    )
-    if strategy == "ddp+powersgd":  # its callbacks race with this broadcast, and then hang
-        made.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
-    return made
+    place = {"accelerator": "cpu", "devices": 1, "num_nodes": 1 if strategy == "alone" else hosts}
+    return L.Trainer(**{"strategy": STRATEGIES[strategy](), **place, **quiet, **options})
 
 
 def on_hosts(

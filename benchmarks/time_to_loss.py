@@ -3,13 +3,11 @@
     python -m benchmarks.time_to_loss [--plot docs/time_to_loss.png]
 
 The fleet runs from start to end. Waits and links do not change what one machine or exact DDP learns in a
-step, so their curves come from runs without waits, and their step times from short runs with them. DDP's
-hooks are given the exact curve too, which flatters them. Weights are kept and evaluated afterwards, and
-curves are smoothed over five evaluations.
+step, so their curves come from runs without waits, and their step times from short runs with them. Weights
+are kept and evaluated afterwards, and curves are smoothed over five evaluations.
 """
 
 import argparse
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -43,12 +41,7 @@ class Scene:
 SCENES = {
     "wifi": Scene(
         "4 hosts, shared 100 Mbit/s, stand-in compute", 4, 100, True, room.SECONDS_PER_SAMPLE,
-        {
-            "macfleet": Contender("macfleet", 800, 50),
-            "DDP": Contender("ddp", 6),
-            "DDP, fp16 hook": Contender("ddp+fp16", 7),
-            "DDP, PowerSGD rank 4": Contender("ddp+powersgd", 20),
-        },
+        {"macfleet": Contender("macfleet", 800, 50), "DDP": Contender("ddp", 6)},
     ),
     "switched": Scene(
         "4 hosts, switched 1 Gbit/s, stand-in compute", 4, 1000, False, room.SECONDS_PER_SAMPLE,
@@ -84,9 +77,6 @@ def race(scene: Scene, single: harness.Run, exact: harness.Run) -> dict[str, har
         with Lab(scene.hosts, mbit=scene.mbit, shared=scene.shared) as lab:
             run = harness.on_hosts(train, lab, who, scene.hosts, scene.seconds_per_sample)[0]
         runs[name] = run if who.every else paced(exact, run)
-        print(
-            f"{name}: {run.step_seconds(SKIPPED_STEPS):.3f} s a step", run.curve, file=sys.stderr, flush=True
-        )
     return runs
 
 
