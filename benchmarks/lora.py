@@ -51,18 +51,22 @@ def train(index: int, strategy: str, folder: str, steps: int) -> tuple[harness.R
 
 def main() -> None:
     folder = snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors", "tokenizer*"])
-    single, _ = harness.alone(train, "alone", folder, STEPS // 2)
-    own_rate = BATCH_SIZE / single.step_seconds(skip=1)
-    rows = [["One host", f"{own_rate:.2f}", "1.00x", "-"]]
+
+    def rate_alone() -> float:
+        return BATCH_SIZE / harness.alone(train, "alone", folder, STEPS // 3)[0].step_seconds(skip=1)
+
+    before, rows = rate_alone(), []
     for compression in ("none", "auto"):
         with Lab(2, mbit=100, shared=True) as lab:
             env = {"MACFLEET_COMPRESSION": compression}
             run, loss = harness.on_hosts(train, lab, "macfleet", folder, STEPS, env=env)[0]
-        rate = 2 * BATCH_SIZE / run.step_seconds(skip=1)
+        rate, after = 2 * BATCH_SIZE / run.step_seconds(skip=1), rate_alone()
+        own, before = (before + after) / 2, after  # a processor's speed drifts
         rows.append(
-            [f"Two, `{compression}`: {run.plan}", f"{rate:.2f}", f"{rate / own_rate:.2f}x", f"{loss:.4f}"]
+            [f"`{compression}`: {run.plan}", f"{own:.2f}", f"{rate:.2f} ({rate / own:.2f}x)", f"{loss:.4f}"]
         )
-    harness.print_table(["", "Samples a second", "Against one", f"Held-out loss after {STEPS} steps"], rows)
+    header = ["Samples a second", "One host, before and after", "Two", f"Held-out loss after {STEPS} steps"]
+    harness.print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -28,8 +28,6 @@ class MLXModule(LightningModule):
         optimizer: Makes a torch optimizer from the parameters, unless you override `configure_optimizers`.
     """
 
-    has_gradual_backward = False  # MLX yields all gradients at once, so none can leave early
-
     def __init__(
         self,
         model: nn.Module,

@@ -41,7 +41,4 @@ def limits(trainer: Any) -> Limits:
         return Limits(longest_interval=1)  # how several optimizers fare apart has not been measured
     batches = min(trainer.num_training_batches, trainer.val_check_batch or math.inf)
     steps = trainer.estimated_stepping_batches
-    overlaps = getattr(trainer.lightning_module, "has_gradual_backward", True)
-    return Limits.of_run(
-        math.inf if steps < 0 else steps, batches / trainer.accumulate_grad_batches, overlaps=overlaps
-    )
+    return Limits.of_run(math.inf if steps < 0 else steps, batches / trainer.accumulate_grad_batches)

@@ -27,8 +27,6 @@ T = TypeVar("T")
 
 
 class TorchLoop(Loop):
-    has_gradual_backward = True
-
     def __init__(self, rounds: Rounds, settings: Settings, device: torch.device) -> None:
         self.capacity = Capacity(device)
         self._models, self._optimizers = nn.ModuleList(), list[Optimizer]()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -35,6 +36,7 @@ class GradientPass:
         self._unfinished = [set(bucket.tensors) for bucket in self._buckets]
         self._touched: set[int] = set()
         self._spoiled = False
+        self._left_at: list[float] = []
 
     def finished(self, parameter: Parameter) -> None:
         """The backward pass has produced this gradient."""
@@ -47,6 +49,12 @@ class GradientPass:
             self._unfinished[index].discard(tensor)
             if not self._unfinished[index]:
                 self._sum.offer(self._early, [index])
+                self._left_at.append(time.perf_counter())
+
+    def head_start(self) -> float:
+        """Seconds since the average bucket left. MLX, which yields all gradients at once, has none."""
+        now = time.perf_counter()
+        return sum(now - then for then in self._left_at) / max(1, len(self._buckets))
 
     def note(self, group: Group) -> GradientNote:
         """Send all that is left, or all again if the view has changed."""

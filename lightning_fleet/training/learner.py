@@ -84,8 +84,7 @@ class Learner:
     def start(self, limits: Limits) -> None:
         """With equal replicas."""
         self._trainable()
-        planner = Planner(options(self._settings, limits), overlaps=limits.overlaps)
-        self._adopt(self.pilot.start(planner, self._count_values()))
+        self._adopt(self.pilot.start(Planner(options(self._settings, limits)), self._count_values()))
 
     def begin_batch(self) -> None:
         self.pilot.meter.begin_batch()
@@ -232,7 +231,8 @@ class Learner:
             sent = [note.gradients for note in notes if note.gradients]
             return gradients.reduce(sent) if sent else []
 
-        entry, notes = self._round("gradients", batches.weight, batches.samples, complete, reduce)
+        mine = self._note(batches.weight, batches.samples, gradients.head_start())
+        entry, notes = self._round("gradients", mine, complete, reduce)
         sent = [note.gradients for note in notes if note.gradients]
         if any(note.spoiled for note in sent):
             self._may_overlap = False  # reentrant checkpointing adds to a gradient twice in one pass
@@ -263,9 +263,8 @@ class Learner:
             return replace(note, buffers=self.agreement.buffers.changes())
 
         self._parameters, weight = self.diloco.sent, self._sent.weight / self.plan.sync_every
-        entry, notes = self._round(
-            "deltas", weight, self._sent.samples, complete, lambda _: self.diloco.reduce()
-        )
+        mine = self._note(weight, self._sent.samples, head_start=None)
+        entry, notes = self._round("deltas", mine, complete, lambda _: self.diloco.reduce())
         self.diloco.merge(
             entry,
             sum(note.weight for note in notes),
@@ -274,18 +273,19 @@ class Learner:
         )
         self._commit(entry, notes)
 
+    def _note(self, weight: float, samples: int, head_start: float | None) -> _Note:
+        return _Note(weight, samples, self._wants_stop, self.pilot.report(self.loss, head_start))
+
     def _round(
         self,
         what: str,
-        weight: float,
-        samples: int,
+        mine: _Note,
         complete: Callable[[_Note, Group], _Note],
         reduce: Callable[[Sequence[_Note]], list[Bytes]],
     ) -> tuple[Entry, list[_Note]]:
         def read(notes: Sequence[Bytes]) -> list[_Note]:
             return [decode(note, _Note) for note in notes]
 
-        mine = _Note(weight, samples, self._wants_stop, self.pilot.report(self.loss))
         with self.pilot.timing_the_wait():
             entry = self.rounds.agree(
                 f"the {what} of {len(self._parameters)} tensors, {self._count_values()} values",

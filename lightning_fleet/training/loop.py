@@ -72,8 +72,6 @@ class _Pass:
 
 
 class Loop:
-    has_gradual_backward = False
-
     def __init__(self, rounds: Rounds, settings: Settings, replica: Replica, *, uses_gpu_cores: bool) -> None:
         self.rounds = rounds
         self.division = Division(rounds, settings, rounds.agree("the start of a loop").members)
@@ -267,7 +265,7 @@ class Loop:
     def _limits(self) -> Limits:
         # Without a loader of ours there is no end of a pass, at which to merge.
         steps_in_a_row = min((each.steps for each in self._training), default=1)
-        return Limits.of_run(self.planned_steps, steps_in_a_row, overlaps=self.has_gradual_backward)
+        return Limits.of_run(self.planned_steps, steps_in_a_row)
 
 
 def _wind_down(learner: Learner) -> None:

@@ -52,12 +52,13 @@ class Pilot:
         yield
         self._wait = self._rounds.seconds_waited - before
 
-    def report(self, loss: float | None) -> Report:
+    def report(self, loss: float | None, head_start: float | None) -> Report:
         steps, self._steps = self._steps, 0
         return Report(
             timings=self.meter.take_timings(),
             steps=steps,
             wait=self._wait,
+            head_start=head_start,
             loss=loss,
             capacity=self.capacity,
             condition=self._monitor.condition,

@@ -31,7 +31,6 @@ _CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit":
 _INTERVAL_YIELD = {1: 1.0, 5: 0.64, 10: 0.64, 20: 0.57, 50: 0.3, 100: 0.15}
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
-_OVERLAP = 0.55  # the part of a step in which gradients can already travel
 _LAST_BUCKET = 1 / 12  # the part of the traffic that starts only when the backward pass is over
 _CLOSE = 0.97  # a more exact plan is preferred while it keeps this much of the best one's gain
 _WORTH_A_CHANGE = 1.06
@@ -68,7 +67,7 @@ class Situation:
     compute: float  # seconds for a step on the slowest member
     strength: float  # the fleet's compute, in units of its fastest member
     network: Network
-    overlaps: bool = True
+    overlap: float = 0.55  # the part of a step in which gradients can already travel
 
     def transfer_seconds(self, compression: str) -> float:
         sent = 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
@@ -84,7 +83,7 @@ class Situation:
         """Seconds that synchronising adds to a step."""
         transfer, coding = self.transfer_seconds(plan.compression), self.values * _COSTS[plan.compression][1]
         if plan.sync_every == 1:
-            exposed = max(transfer - self.overlaps * _OVERLAP * self.compute, transfer * _LAST_BUCKET)
+            exposed = max(transfer - self.overlap * self.compute, transfer * _LAST_BUCKET)
             return exposed + 2 * self.network.latency + coding / 2
         exposed = max(transfer - plan.delay * self.compute, 0.0)
         return (exposed + self.network.latency + 3 * coding) / plan.sync_every

@@ -22,6 +22,7 @@ _SURPRISE = 0.25  # of a step's time
 _PROBE_EVERY_SECONDS = 120.0
 _DELTA_CODEC = "2bit"
 _INTERVALS_IN_A_RUN = 20
+_BACKWARD_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,11 @@ class Limits:
 
     longest_interval: float = math.inf
     exact_only: bool = False
-    overlaps: bool = True  # whether gradients are ready one by one, during the backward pass
 
     @classmethod
-    def of_run(cls, steps: float, steps_in_a_row: float, *, overlaps: bool) -> Limits:
+    def of_run(cls, steps: float, steps_in_a_row: float) -> Limits:
         """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
-        return cls(min(steps / _INTERVALS_IN_A_RUN, steps_in_a_row), overlaps=overlaps)
+        return cls(min(steps / _INTERVALS_IN_A_RUN, steps_in_a_row))
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
@@ -54,14 +54,14 @@ def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
 class Planner:
     """Fed the same numbers on every machine, so that all decide alike."""
 
-    def __init__(self, choices: list[tuple[str, int]], *, overlaps: bool = True) -> None:
-        self.overlaps = overlaps
+    def __init__(self, choices: list[tuple[str, int]]) -> None:
         self.plan = Plan(*choices[0])
         self.network: Network | None = None
         self.is_announced = False
         self._choices = choices
         self._measured_members = 0
         self._waits: deque[float] = deque(maxlen=_WINDOW)
+        self._head_starts: deque[float] = deque(maxlen=_WINDOW)
         self._usual_wait: float | None = None
         self._seconds_since_probe = 0.0
 
@@ -71,6 +71,13 @@ class Planner:
         self._waits.append(wait / seconds if seconds else 0.0)
         if self._usual_wait is None and len(self._waits) == _WINDOW:
             self._usual_wait = statistics.median(self._waits)
+
+    def observe_head_start(self, seconds: float) -> None:
+        self._head_starts.append(seconds)
+
+    def overlap(self, compute: float) -> float:
+        """The part of a step in which gradients can travel: they leave over twice their head start."""
+        return min(2 * statistics.median(self._head_starts or [0.0]) / compute, _BACKWARD_SHARE)
 
     def wants_probe(self, members: int) -> bool:
         if self.network is None or members != self._measured_members:

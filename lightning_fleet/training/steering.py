@@ -28,6 +28,7 @@ class Report(Struct, frozen=True, array_like=True):
     timings: list[tuple[int, float]]  # samples and seconds of compute, for each batch
     steps: int
     wait: float  # seconds in the last round
+    head_start: float | None  # seconds by which the average bucket left early; None under DiLoCo
     loss: float | None
     capacity: int | None  # the most samples that its memory holds
     condition: Condition
@@ -86,6 +87,8 @@ class Steering:
         wait = min(report.wait for report in reports.values())  # more than that is waiting for a straggler
         busy = max(sum(seconds for _, seconds in report.timings) for report in reports.values())
         self.planner.observe(wait, busy + wait)
+        if head_starts := [report.head_start for report in reports.values() if report.head_start is not None]:
+            self.planner.observe_head_start(max(head_starts))  # the slowest machine's, whom all wait for
         losses = {name(member): report.loss for member, report in reports.items() if report.loss is not None}
         for warning in self._watch.observe(losses, step):
             log.warning(warning)
@@ -105,7 +108,9 @@ class Steering:
                 pace.count / speed for pace, speed in zip(paces, speeds, strict=True)
             )
             strength = self._batches_per_step * sum(pace.count for pace in paces) / compute / max(speeds)
-        situation = Situation(len(members), values, compute, strength, planner.network, planner.overlaps)
+        situation = Situation(
+            len(members), values, compute, strength, planner.network, planner.overlap(compute)
+        )
         planner.reconsider(situation, is_timed=is_timed)
         if is_timed and (planner.plan != before or not planner.is_announced):
             planner.is_announced = True

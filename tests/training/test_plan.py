@@ -107,4 +107,12 @@ def test_buckets_grow_with_the_link():
 
 def test_gradients_that_come_all_at_once_cannot_hide_their_traffic():
     plan = room(500).plan("fp16", 1)
-    assert replace(room(500), overlaps=False).overhead(plan) > room(500).overhead(plan) + 0.1
+    assert replace(room(500), overlap=0).overhead(plan) > room(500).overhead(plan) + 0.1
+
+
+def test_the_overlap_is_the_usual_measured_one_and_at_most_a_backward_pass():
+    planner = Planner(AUTO)
+    assert planner.overlap(compute=1.0) == 0
+    for seconds in (0.1, 5.0, 0.1):
+        planner.observe_head_start(seconds)
+    assert (planner.overlap(compute=1.0), planner.overlap(compute=0.1)) == (0.2, 2 / 3)
