@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from lightning_fleet import yaml_file
+from lightning_fleet import pairing_file, yaml_file
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
 
@@ -48,6 +48,7 @@ class Settings:
     balance: bool = True
     shares: tuple[float, ...] = ()
     split_batches: bool = False
+    lead: bool = False
     name: str = field(default_factory=_machine_name)
     peers: tuple[Endpoint, ...] = ()
     port: int = 0
@@ -66,6 +67,7 @@ class Settings:
                 values[key] = _parse(key, arguments[key], source=key)
             elif _is_given(environ.get(variable)):
                 values[key] = _parse(key, environ[variable], source=variable)
+        values["code"] = values.get("code") or pairing_file.load()
         return cls(**values)
 
     @property
@@ -153,14 +155,14 @@ def _parse(key: str, value: object, source: str) -> object:
         raise SettingsError(f"Cannot use {source}{shown}: {error}") from None
 
 
-def _number(value: object, low: float, high: float, *, whole: bool = False) -> float:
+def number(value: object, low: float, high: float, *, whole: bool = False) -> float:
     try:
-        number = float(_bare(value))
+        read = float(_bare(value))
     except ValueError:
-        number = math.nan
-    if not low <= number <= high or (whole and not number.is_integer()):
+        read = math.nan
+    if not low <= read <= high or (whole and not read.is_integer()):
         raise ValueError(f"give a {'whole ' * whole}number from {low:g} to {high:g}.")
-    return int(number) if whole else number
+    return int(read) if whole else read
 
 
 def switch(value: object) -> bool:
@@ -179,7 +181,7 @@ def _compression(value: object) -> str:
 
 def _sync_every(value: object) -> float | str:
     try:
-        return "auto" if _bare(value).lower() == "auto" else _number(value, 1, 10_000, whole=True)
+        return "auto" if _bare(value).lower() == "auto" else number(value, 1, 10_000, whole=True)
     except ValueError as error:
         raise ValueError(f"{str(error).removesuffix('.')}, or auto.") from None
 
@@ -200,7 +202,7 @@ def _shares(value: object) -> tuple[float, ...]:
     items = _items(value, r"[,;:/\s]")
     if len(items) > MAX_NODES:
         raise ValueError(f"give one number for each machine, {MAX_NODES} at most.")
-    return tuple(_number(item, 0.001, 100_000) for item in items)
+    return tuple(number(item, 0.001, 100_000) for item in items)
 
 
 def _endpoint(text: str) -> Endpoint:
@@ -214,22 +216,23 @@ def _endpoint(text: str) -> Endpoint:
         host = None
     if not (match and host):
         raise ValueError(f"{text[:80]!r} is not a host or host:port, such as 192.168.1.20:47100.")
-    return Endpoint(host, int(_number(match[3], 1, 65535, whole=True)) if match[3] else None)
+    return Endpoint(host, int(number(match[3], 1, 65535, whole=True)) if match[3] else None)
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
     "code": lambda value: value if isinstance(value, Code) else Code.parse(_bare(value)),
-    "nodes": lambda value: _number(value, 1, MAX_NODES, whole=True),
+    "nodes": lambda value: number(value, 1, MAX_NODES, whole=True),
     "compression": _compression,
-    "topk_ratio": lambda value: _number(_bare(value).lower().removesuffix("x"), 2, 10_000),
+    "topk_ratio": lambda value: number(_bare(value).lower().removesuffix("x"), 2, 10_000),
     "sync_every": _sync_every,
     "balance": switch,
     "shares": _shares,
     "split_batches": switch,
+    "lead": switch,
     "name": _name,
     "peers": lambda value: tuple(map(_endpoint, _items(value))),
-    "port": lambda value: _number(value, 0, 65535, whole=True),
+    "port": lambda value: number(value, 0, 65535, whole=True),
     # Windows has spaces in interface names.
     "interfaces": lambda value: tuple(map(_name, _items(value, r"[,;]"))),
-    "timeout": lambda value: _number(_bare(value).removesuffix("s"), 0.1, 604_800),
+    "timeout": lambda value: number(_bare(value).removesuffix("s"), 0.1, 604_800),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any
 
 import yaml
 
+from lightning_fleet import text_file
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.terminal import printable
 
 MAX_BYTES = 64 << 10
 _MAX_DEPTH = 8
 # What word processors and web pages put in place of plain quotes and spaces.
-_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f\u3000", "\"\"''   ", "\u200b\ufeff\x1a")
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f\u3000", "\"\"''   ", "\u200b")
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,7 @@ Section = dict[str, Entry]
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise SettingsError(f"{path} is over the limit of {MAX_BYTES >> 10} KiB. Is it the right file?")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return re.sub(r"\r+\n?", "\n", text).translate(_TYPOGRAPHY)
+    return text_file.read(path, MAX_BYTES).translate(_TYPOGRAPHY)
 
 
 def parse(text: str, path: Path) -> Section:

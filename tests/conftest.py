@@ -23,9 +23,11 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("MACFLEET_")]:
         del os.environ[name]
     os.environ["MACFLEET_INTERFACES"] = "loopback"
+    os.environ["HF_HUB_OFFLINE"] = "1"  # tests/models.py downloads what is needed
 
     folder = tempfile.TemporaryDirectory(prefix="network-guard-")
     config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name  # or a developer's saved pairing would be every test's code
     config.stash[REFUSALS] = Path(folder.name, "refusals")
     os.environ[network_guard.RECORD_VARIABLE] = str(config.stash[REFUSALS])
     with socket.socket() as sock:

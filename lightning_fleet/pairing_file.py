@@ -1,0 +1,51 @@
+"""The fleet that this machine remembers: the only thing that outlives our processes."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from lightning_fleet.errors import SettingsError
+from lightning_fleet.invitation import Code
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 4096
+
+
+def path() -> Path:
+    return platformdirs.user_config_path("lightning-fleet", appauthor=False) / "pairing.json"
+
+
+def load() -> Code | None:
+    try:
+        with path().open("rb") as file:
+            saved = json.loads(file.read(_MAX_BYTES))
+        if saved["version"] == FORMAT_VERSION:
+            return Code.parse(saved["code"])
+        problem = "is from a later version of lightning-fleet. Upgrade it, or run"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, LookupError, TypeError):
+        problem = "cannot be read. Run `macfleet pair CODE` again, or"
+    raise SettingsError(f"The saved pairing, {path()}, {problem} `macfleet pair --forget`.")
+
+
+def save(code: Code) -> None:
+    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path().parent)  # readable by this user alone
+    with os.fdopen(descriptor, "w") as file:
+        json.dump({"version": FORMAT_VERSION, "code": code.reveal()}, file)
+    Path(partial).replace(path())
+
+
+def forget() -> bool:
+    """Whether there was one."""
+    existed = path().exists()
+    path().unlink(missing_ok=True)
+    if existed and not any(path().parent.iterdir()):
+        path().parent.rmdir()
+    return existed
