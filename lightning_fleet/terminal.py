@@ -3,16 +3,41 @@
 from __future__ import annotations
 
 import logging
+import sys
+from collections import deque
 from collections.abc import Iterable
 
 log = logging.getLogger("lightning_fleet")
+_recent: deque[tuple[float, bool, str]] = deque(maxlen=20)
+
+
+class _ToStderr(logging.Handler):
+    """Whatever `sys.stderr` is at the time, so that messages go above a live display and not through it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def _remember(record: logging.LogRecord) -> bool:
+    if record.levelno >= logging.INFO and "MACFLEET_CODE=" not in (text := record.getMessage()):
+        _recent.append((record.created, record.levelno >= logging.WARNING, text[:400]))
+    return True
+
+
+def recent_messages() -> list[tuple[float, bool, str]]:
+    """Each one's time, whether it is a warning, and its text. An invitation is not among them."""
+    return list(_recent.copy())
 
 
 def show_messages() -> None:
+    log.addFilter(_remember)
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
     if not log.hasHandlers():
-        handler = logging.StreamHandler()
+        handler = _ToStderr()
         handler.setFormatter(logging.Formatter("[fleet] %(message)s"))
         log.addHandler(handler)
         log.propagate = False

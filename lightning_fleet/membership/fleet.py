@@ -17,6 +17,7 @@ from lightning_fleet.errors import FleetError, PeerError, RendezvousError
 from lightning_fleet.membership import forming
 from lightning_fleet.membership.election import Membership
 from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
+from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
 from lightning_fleet.net import Channel, Mesh, PeerId
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import listing, log, printable, show_messages
@@ -24,7 +25,7 @@ from lightning_fleet.terminal import listing, log, printable, show_messages
 T = TypeVar("T")
 _LINGER_SECONDS = 5.0
 _REMINDER_SECONDS = 15.0
-_decode = msgspec.msgpack.Decoder(Message).decode
+_ROLES: dict[Phase, Role] = {Phase.FORMING: "waiting", Phase.READY: "training", Phase.STANDBY: "catching up"}
 
 
 class ViewEnded(FleetError):
@@ -40,7 +41,10 @@ class Fleet:
         self.mesh = Mesh(self.code, settings, self)
         self.me = self.mesh.me
         self.closed = False
-        profile = Profile(settings.name, settings.nodes, fixed, founder=settings.code is None, least=least)
+        self.introducer = Introducer(self.mesh)
+        profile = Profile(
+            settings.name, settings.nodes, fixed, founder=settings.lead or settings.code is None, least=least
+        )
         self._state = Membership(self.me, profile, time.monotonic())
         self._changed = threading.Condition()
         self._view_channel: tuple[View, Channel] | None = None
@@ -158,10 +162,13 @@ class Fleet:
 
     def on_signal(self, peer: PeerId, payload: bytes) -> None:
         try:
-            message = _decode(payload)
+            message = decode_signal(payload)
         except msgspec.DecodeError as error:
             message = Goodbye(f"it sent a message that this version cannot read: {error}")
-        self._update(lambda: self._send(self._state.receive(peer, message, time.monotonic())))
+        if isinstance(message, Ask):
+            self.introducer.answer(peer, message, self.settings.name, _ROLES[self._state.phase])
+        elif not isinstance(message, Presence):
+            self._update(lambda: self._send(self._state.receive(peer, message, time.monotonic())))
 
     def on_gone(self, peer: PeerId) -> None:
         self._gone.add(peer)

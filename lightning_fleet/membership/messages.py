@@ -37,7 +37,7 @@ class Profile(Struct, frozen=True):
     name: str
     nodes: int | None = None
     fixed: bool = False  # keep the first view for good
-    founder: bool = False  # it made the code
+    founder: bool = False  # it made the code, or owns the job
     least: int = 1  # machines to start with, where `nodes` is not given
 
 

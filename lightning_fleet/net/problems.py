@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from lightning_fleet.net.identity import Card
 from lightning_fleet.net.types import Address
 
+DENIED = (
+    "This machine is not allowed to send to the local network (no route to host). On a Mac, allow the app "
+    "that runs Python in System Settings > Privacy & Security > Local Network, or start it from Terminal. "
+    "Until then, name this machine in MACFLEET_PEERS on the others so that they dial it."
+)
 _MAX_NOTES = 16
 _PASSING_SECONDS = 10.0
 _LASTING_SECONDS = 600.0
@@ -63,13 +68,7 @@ class Problems:
         self._note(card.peer, sentence, _LASTING_SECONDS)
 
     def denied(self) -> None:
-        self._note(
-            "denied",
-            "This machine is not allowed to send to the local network (no route to host). On a Mac, allow "
-            "the app that runs Python in System Settings > Privacy & Security > Local Network, or start it "
-            "from Terminal. Until then, name this machine in MACFLEET_PEERS on the others so that they "
-            "dial it.",
-        )
+        self._note("denied", DENIED)
 
     def too_many_guesses(self, host: str) -> None:
         self._note(

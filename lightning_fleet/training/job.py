@@ -11,12 +11,12 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import printable
 
 Job = dict[str, str]
-_SHARED_SETTINGS = ("compression", "topk_ratio", "sync_every", "balance", "shares", "split_batches")
+SHARED_SETTINGS = ("compression", "topk_ratio", "sync_every", "balance", "shares", "split_batches")
 _SHOWN = 3
 
 
 def shared_settings(settings: Settings) -> Job:
-    return {f"the setting {name}": str(getattr(settings, name)) for name in _SHARED_SETTINGS}
+    return {f"the setting {name}": str(getattr(settings, name)) for name in SHARED_SETTINGS}
 
 
 def differences(ours: Job, theirs: Job, here: str, there: str) -> str:

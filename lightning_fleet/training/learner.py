@@ -84,6 +84,7 @@ class Learner:
     def start(self, limits: Limits) -> None:
         """With equal replicas."""
         self._trainable()
+        self.pilot.bulletin.steps = limits.steps
         self._adopt(self.pilot.start(Planner(options(self._settings, limits)), self._count_values()))
 
     def begin_batch(self) -> None:

@@ -32,7 +32,6 @@ from lightning_fleet.training.rounds import Rounds, connect
 from lightning_fleet.training.steering import Preferences
 
 T = TypeVar("T")
-_ASSUMED_STEPS = 200
 
 
 def join(settings: Settings) -> Rounds:
@@ -75,7 +74,7 @@ class Loop:
     def __init__(self, rounds: Rounds, settings: Settings, replica: Replica, *, uses_gpu_cores: bool) -> None:
         self.rounds = rounds
         self.division = Division(rounds, settings, rounds.agree("the start of a loop").members)
-        self.planned_steps: float = _ASSUMED_STEPS
+        self.planned_steps: float | None = None
         self.weight: float | None = None  # what the coming step's loss is a mean over, if not samples
         self.portion: Portion | None = None  # of the batch in hand, while its pass lasts
         self._settings = settings

@@ -11,6 +11,7 @@ from lightning_fleet.host import Monitor
 from lightning_fleet.net import PeerId
 from lightning_fleet.terminal import log
 from lightning_fleet.training import probe
+from lightning_fleet.training.bulletin import Bulletin
 from lightning_fleet.training.division import Division
 from lightning_fleet.training.meter import Meter
 from lightning_fleet.training.plan import Plan
@@ -25,6 +26,8 @@ class Pilot:
         self.steering = Steering(preferences)
         if preferences.weights:
             division.fix(preferences.weights)
+        self.bulletin = Bulletin()
+        division.rounds.fleet.introducer.progress = self.bulletin.progress
         self.meter = Meter(division.rounds)
         self.capacity: int | None = None  # samples that fit in memory, once the framework knows
         self.uses_gpu_cores = False
@@ -73,6 +76,7 @@ class Pilot:
                 "Install the same version of lightning-fleet on every machine."
             )
         self.steering.observe(reports, self._division, step)
+        self.bulletin.note(step, reports, self._division, self.steering)
         self._has_news = True
 
     def steer(self, values: int) -> Plan | None:
@@ -120,10 +124,18 @@ class Pilot:
         )
 
     def state(self) -> tuple[Any, ...]:
-        return self.steering, self._division.shares, self._division.limits, self._has_news
+        return (
+            self.steering,
+            self._division.shares,
+            self._division.limits,
+            self._has_news,
+            self.bulletin.steps,
+        )
 
     def load_state(self, state: tuple[Any, ...]) -> None:
-        self.steering, self._division.shares, self._division.limits, self._has_news = state
+        self.steering, self._division.shares, self._division.limits, self._has_news, self.bulletin.steps = (
+            state
+        )
         self.meter.take_timings()
 
     def _plan(self, values: int) -> Plan:

@@ -22,6 +22,7 @@ _SURPRISE = 0.25  # of a step's time
 _PROBE_EVERY_SECONDS = 120.0
 _DELTA_CODEC = "2bit"
 _INTERVALS_IN_A_RUN = 20
+_ASSUMED_STEPS = 200
 _BACKWARD_SHARE = 2 / 3
 
 
@@ -31,11 +32,13 @@ class Limits:
 
     longest_interval: float = math.inf
     exact_only: bool = False
+    steps: float = math.inf  # in all, if that is known
 
     @classmethod
-    def of_run(cls, steps: float, steps_in_a_row: float) -> Limits:
+    def of_run(cls, steps: float | None, steps_in_a_row: float) -> Limits:
         """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
-        return cls(min(steps / _INTERVALS_IN_A_RUN, steps_in_a_row))
+        longest = min((steps or _ASSUMED_STEPS) / _INTERVALS_IN_A_RUN, steps_in_a_row)
+        return cls(longest, steps=steps or math.inf)
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:

@@ -1,0 +1,137 @@
+"""What any process with the code tells one that asks. Asking makes nobody a member."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from lightning_fleet import host
+from lightning_fleet.membership.messages import Message
+from lightning_fleet.net import Mesh, PeerId
+
+Role = Literal["watching", "lent", "busy", "owner", "waiting", "catching up", "training"]
+_CONDITION_SECONDS, _LINKS_SECONDS = 2.0, 30.0
+
+
+class Worker(Struct, frozen=True):
+    peer: PeerId
+    name: str
+    share: float
+    health: float | None
+    compute_seconds: float  # in a step
+    wait_seconds: float
+
+
+class Point(Struct, frozen=True):
+    step: int
+    loss: float | None
+    shares: dict[str, float]
+
+
+class Event(Struct, frozen=True):
+    time: float
+    is_warning: bool
+    text: str
+
+
+class Progress(Struct, frozen=True):
+    step: int
+    steps: int | None
+    plan: str
+    bytes_per_second: float | None  # that each machine can send while all do
+    workers: list[Worker]
+    history: list[Point]
+    events: list[Event]
+
+
+class Way(Struct, frozen=True):
+    peer: PeerId
+    kind: str | None
+    bytes_per_second: float | None
+
+
+class Wiring(Struct, frozen=True):
+    cables: list[host.Cable]
+    is_bridged: bool
+
+
+class Ask(Struct, frozen=True, tag=True):
+    progress: bool = False
+    wiring: bool = False  # takes a Mac seconds to read
+
+
+class Presence(Struct, frozen=True, tag=True):
+    name: str
+    role: Role
+    seconds: float  # that its process has been here
+    hardware: host.Hardware | None  # None until it has been read
+    condition: host.Condition
+    ways: list[Way]
+    progress: Progress | None
+    wiring: Wiring | None
+
+
+decode_signal: Callable[[bytes], Message | Ask | Presence] = msgspec.msgpack.Decoder(
+    Message | Ask | Presence
+).decode
+
+
+def read_wiring() -> Wiring:
+    interfaces = host.read_interfaces() or {}
+    is_bridged = any(
+        name.startswith("bridge") and each.kind == "thunderbolt" for name, each in interfaces.items()
+    )
+    return Wiring(host.read_thunderbolt() or [], is_bridged)
+
+
+class Introducer:
+    """Answers at once, on the mesh's thread, with what it knows. Probes run only while somebody asks."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.progress: Callable[[], Progress | None] = lambda: None
+        self._mesh = mesh
+        self._began = time.monotonic()
+        self._hardware: host.Hardware | None = None
+        self._condition = host.Condition()
+        self._interfaces: dict[str, host.Interface] = {}
+        self._wiring: Wiring | None = None
+        self._read_at = self._links_read_at = -math.inf
+        self._reading = threading.Lock()
+
+    def answer(self, peer: PeerId, ask: Ask, name: str, role: Role) -> None:
+        self._mesh.signal(peer, msgspec.msgpack.encode(self.presence(ask, name, role)))
+
+    def presence(self, ask: Ask, name: str, role: Role) -> Presence:
+        now = time.monotonic()
+        if now - self._read_at > _CONDITION_SECONDS and self._reading.acquire(blocking=False):
+            threading.Thread(target=self._read, args=(ask, now), name="fleet-presence", daemon=True).start()
+        paths = {other: path for other in self._mesh.peers() if (path := self._mesh.path_to(other))}
+        ways = [
+            Way(other, self._kind_of(path.interface), path.bytes_per_second) for other, path in paths.items()
+        ]
+        progress, wiring = self.progress() if ask.progress else None, self._wiring if ask.wiring else None
+        return Presence(
+            name, role, now - self._began, self._hardware, self._condition, ways, progress, wiring
+        )
+
+    def _kind_of(self, interface: str) -> str | None:
+        return (
+            "loopback" if interface == "loopback" else self._interfaces.get(interface, host.Interface()).kind
+        )
+
+    def _read(self, ask: Ask, now: float) -> None:
+        try:
+            self._condition, self._read_at = host.read_condition(), now
+            if now - self._links_read_at > _LINKS_SECONDS:
+                self._interfaces, self._links_read_at = host.read_interfaces() or {}, now
+            self._hardware = self._hardware or host.read_hardware()
+            if ask.wiring:
+                self._wiring = read_wiring()
+        finally:
+            self._reading.release()
