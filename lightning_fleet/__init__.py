@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         SettingsError,
         UnsupportedError,
     )
+    from lightning_fleet.jobs.pool import Pool, distributed, train
     from lightning_fleet.lightning import FabricFleetStrategy, FleetStrategy, ThermalBalancer
     from lightning_fleet.lightning.mlx_module import MLXModule
     from lightning_fleet.mlx import MLXFleet
@@ -28,6 +29,7 @@ __all__ = [
     "MLXModule",
     "MismatchError",
     "PeerError",
+    "Pool",
     "ProtocolError",
     "QuorumError",
     "RendezvousError",
@@ -35,6 +37,8 @@ __all__ = [
     "ThermalBalancer",
     "UnsupportedError",
     "compression_hook",
+    "distributed",
+    "train",
 ]
 
 # Every `import torch` imports this package, so its names load on first use.
@@ -44,6 +48,7 @@ _HOMES = dict.fromkeys(__all__, "errors") | {
     "MLXFleet": "mlx",
     "MLXModule": "lightning.mlx_module",
     "ThermalBalancer": "lightning",
+    **dict.fromkeys(["Pool", "distributed", "train"], "jobs.pool"),
     "compression_hook": "pytorch.ddp_hook",
 }
 

@@ -52,7 +52,7 @@ class MLXModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self.loss(batch)
-        self.log("train_loss", loss, prog_bar=True)
+        self.log("train_loss", loss, prog_bar=True, on_epoch=True)
         return loss
 
     def configure_optimizers(self) -> Any:

@@ -1,0 +1,1 @@
+"""Lent machines and the jobs that run on them. Only the jobs themselves, and `pool`, import torch."""

@@ -1,0 +1,91 @@
+"""The owner's dealings with one lender, on a thread of their own."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec.structs import replace
+
+from lightning_fleet.collectives.group import CHUNK_BYTES
+from lightning_fleet.errors import FleetError, PeerError
+from lightning_fleet.jobs import messages
+from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.jobs.messages import THEM, Acceptance, End, Offer, Ready, Refusal
+from lightning_fleet.jobs.process import labelled
+from lightning_fleet.jobs.project import Project
+from lightning_fleet.net import PeerId
+from lightning_fleet.terminal import count, log, printable, size
+from lightning_fleet.training.transfer import encode
+
+Stage = Literal["asked", "ready", "running", "done", "failed", "out"]
+OnSent = Callable[[str, int, int], None]  # a machine's name, the bytes sent to it, and all there are
+
+
+class Errand:
+    def __init__(self, lobby: Lobby, peer: PeerId, offer: Offer, project: Project, on_sent: OnSent) -> None:
+        self.name = lobby.name_of(peer)
+        self.stage: Stage = "asked"
+        offer = replace(offer, channel=f"job/{secrets.token_hex(8)}")
+        self._lender = lobby.converse(peer, offer.channel)
+        self._project = project
+        self._on_sent = on_sent
+        lobby.mesh.channel(messages.OFFERS).send(peer, "offer", encode(offer), timeout=lobby.settings.timeout)
+        threading.Thread(target=self._listen, name="fleet-errand", daemon=True).start()
+
+    def start(self, nodes: int) -> None:
+        self.stage = "running"
+        messages.say(self._lender, messages.Start(nodes))
+
+    def stop(self) -> None:
+        if self.stage in ("asked", "ready", "running"):
+            messages.say(self._lender, messages.Stop())
+
+    def _listen(self) -> None:
+        try:
+            while self.stage in ("asked", "ready", "running"):
+                self._handle(messages.hear(self._lender, self._lender.patience))
+        except PeerError:
+            self._drop("has left.")
+        except OSError as error:
+            self._lender.send(THEM, "chunk")
+            self._drop(f"cannot be sent the project: {error}.")
+        except FleetError:  # we have left
+            self.stage = "out"
+
+    def _handle(self, message: messages.Message | None) -> None:
+        match message:
+            case Refusal():
+                self._drop(f"will not run the job: {printable(message.reason, 1000)}.")
+            case Acceptance():
+                for note in message.notes:
+                    log.warning(f"On {self.name}, {printable(note)}.")
+                self._send(message.wanted)
+            case Ready():
+                self.stage = "ready"
+            case End(exit_code=None):
+                self._drop("has stopped.")
+            case End():
+                if message.exit_code:
+                    log.error(f"The job failed on {self.name} with exit code {message.exit_code}:")
+                    log.error(labelled(self.name, message.output))
+                self.stage = "failed" if message.exit_code else "done"
+
+    def _send(self, wanted: list[bytes]) -> None:
+        by_digest = {file.digest: file for file in self._project.files}
+        files = [by_digest[digest] for digest in wanted if digest in by_digest]
+        sent, total = 0, sum(file.size for file in files)
+        for file in files:
+            with (self._project.root / file.path).open("rb") as opened:
+                while chunk := opened.read(CHUNK_BYTES):
+                    self._lender.send(THEM, "chunk", chunk)
+                    sent += len(chunk)
+                    self._on_sent(self.name, sent, total)
+            self._lender.send(THEM, "chunk")
+        log.info(f"{self.name} has agreed, and was sent {count(len(files), 'file')} ({size(total)}).")
+
+    def _drop(self, news: str) -> None:
+        log.warning(f"{self.name} {news}")
+        self.stage = "out"

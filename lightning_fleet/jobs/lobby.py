@@ -1,0 +1,111 @@
+"""A process that has the code and does not train: it lends its machine, owns a job, or watches."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from lightning_fleet.collectives.group import Group
+from lightning_fleet.membership import forming
+from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
+from lightning_fleet.net import Mesh, PeerId
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import printable
+
+_FRESH_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+
+
+class Lobby:
+    def __init__(self, settings: Settings, role: Role) -> None:
+        self.settings = settings
+        self.code = settings.code or forming.own_code()
+        self.role = role
+        # Another name, or the job that runs beside it would be told apart from it by an id.
+        self.mesh = Mesh(
+            self.code, dataclasses.replace(settings, name=f"{settings.name[:50]} (macfleet)"), self
+        )
+        self._introducer = Introducer(self.mesh)
+        self._heard: dict[PeerId, tuple[float, Presence]] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.mesh.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.mesh.close(linger=1.0)
+
+    def ask(self, *, progress: bool = False, wiring: bool = False) -> None:
+        """The answers arrive in `presences`. One trainer tells the progress: the one that has seen most."""
+        trainers = {peer: each.seconds for peer, each in self.presences().items() if each.role == "training"}
+        narrator = max(trainers, key=trainers.__getitem__, default=None)
+        for peer in self.mesh.peers():
+            self.mesh.signal(peer, msgspec.msgpack.encode(Ask(progress and peer == narrator, wiring)))
+
+    def presences(self) -> dict[PeerId, Presence]:
+        """Of the others that have answered lately."""
+        since = time.monotonic() - _FRESH_SECONDS
+        with self._lock:
+            return {peer: each for peer, (when, each) in self._heard.items() if when > since}
+
+    def own_presence(self) -> Presence:
+        return self._introducer.presence(Ask(), self.settings.name, self.role)
+
+    def survey(
+        self, seconds: float, is_complete: Callable[[Presence], bool], **ask: bool
+    ) -> dict[PeerId, Presence]:
+        """Look around until nobody new has come for a moment and all have told everything, or time is up."""
+        deadline, known, changed = time.monotonic() + seconds, frozenset[PeerId](), time.monotonic()
+        while time.monotonic() < deadline:
+            self.ask(**ask)
+            time.sleep(_POLL_SECONDS)
+            if known != self.mesh.peers():
+                known, changed = self.mesh.peers(), time.monotonic()
+            found = self.presences()
+            if (
+                known
+                and known <= found.keys()
+                and all(map(is_complete, found.values()))
+                and time.monotonic() - changed > 1
+            ):
+                break
+        return self.presences()
+
+    def name_of(self, peer: PeerId) -> str:
+        with self._lock:
+            return (
+                printable(self._heard[peer][1].name, 63) if peer in self._heard else self.mesh.name_of(peer)
+            )
+
+    def converse(self, peer: PeerId, name: str) -> Group:
+        """A channel in which we are rank 0 and `peer` is rank 1. It raises once that process has ended."""
+        members, has_left = [self.mesh.me, peer], lambda other: other not in self.mesh.peers()
+        return Group(self.mesh.channel(name), members, self.settings.patience, has_left)
+
+    def on_signal(self, peer: PeerId, payload: bytes) -> None:
+        with contextlib.suppress(msgspec.DecodeError):  # a member's talk with other members is not for us
+            message = decode_signal(payload)
+            if isinstance(message, Ask):
+                self._introducer.answer(peer, message, self.settings.name, self.role)
+            elif isinstance(message, Presence):
+                with self._lock:
+                    self._heard[peer] = time.monotonic(), message
+
+    def on_gone(self, peer: PeerId) -> None:
+        with self._lock:
+            if peer in self._heard:
+                self._heard[peer] = -math.inf, self._heard[peer][1]
+
+    def on_linked(self, peer: PeerId) -> None:
+        self.mesh.signal(peer, msgspec.msgpack.encode(Ask()))
+
+    def on_tick(self) -> None:
+        """Nothing here depends on time."""

@@ -1,0 +1,159 @@
+"""What `macfleet train run.yaml` runs on each machine, in the recipe's folder."""
+
+from __future__ import annotations
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lightning_fleet.errors import FleetError, SettingsError
+from lightning_fleet.jobs import texts
+from lightning_fleet.jobs.recipe import Recipe
+from lightning_fleet.registration import NAME, load
+
+CHECKPOINT = "last.ckpt"
+
+
+class Adapted(LightningModule):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.strict_loading = False  # checkpoints hold the adapter alone
+        base = AutoModelForCausalLM.from_pretrained(recipe.model)
+        if recipe.max_length > (
+            longest := getattr(base.config, "max_position_embeddings", recipe.max_length)
+        ):
+            raise SettingsError(f"{recipe.model} reads {longest} tokens at most. Lower max_length.")
+        targets = list(recipe.lora_targets) or "all-linear"
+        config = LoraConfig(
+            task_type="CAUSAL_LM", r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules=targets
+        )
+        self.model = get_peft_model(base, config).train()
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        loss: Tensor = self.model(batch[0], labels=batch[0]).loss
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self.log("held_out_loss", self.model(batch[0], labels=batch[0]).loss, prog_bar=True, sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(
+            [each for each in self.parameters() if each.requires_grad], self.recipe.learning_rate
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = {
+            name: each for name, each in checkpoint["state_dict"].items() if "lora_" in name
+        }
+        checkpoint["adapter"] = self._identity()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("adapter") != self._identity():
+            raise SettingsError(
+                f"{self.recipe.output} holds a run with another model, data or LoRA setting. "
+                "Choose another output, or delete that folder to start again."
+            )
+
+    def _identity(self) -> list[Any]:
+        recipe = self.recipe
+        return [recipe.model, recipe.data, recipe.lora_rank, recipe.lora_alpha, list(recipe.lora_targets)]
+
+
+def read_data(recipe: Recipe) -> list[texts.Text]:
+    if Path(recipe.data).is_file():
+        return texts.read_texts(Path(recipe.data), recipe.text_field)
+    name, _, configuration = recipe.data.partition(":")
+    records = load("datasets.load_dataset")(name, configuration or None, split="train")
+    try:
+        return [text for record in records if (text := texts.tidy(texts.text_of(record, recipe.text_field)))]
+    except ValueError as error:
+        raise SettingsError(f"In {recipe.data}, {error}") from None
+
+
+def blocks(documents: list[texts.Text], recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Training and held-out rows, cut from the documents joined end to end, so that nothing is padded."""
+    tokenizer = AutoTokenizer.from_pretrained(recipe.model, model_max_length=sys.maxsize)
+    if not tokenizer.chat_template and not all(isinstance(each, str) for each in documents):
+        raise SettingsError(
+            f"The data has chats, and {recipe.model} has no chat template. Use an instruct model."
+        )
+    plain = [
+        each if isinstance(each, str) else tokenizer.apply_chat_template(each, tokenize=False)
+        for each in documents
+    ]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    tokens = torch.tensor([token for row in tokenizer(plain).input_ids for token in row + end])
+    if len(tokens) < 2 * recipe.max_length:
+        raise SettingsError(
+            f"The data has only {len(tokens)} tokens, under twice max_length. Add data, or lower it."
+        )
+    rows = tokens.unfold(0, recipe.max_length, recipe.max_length)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    held_out = max(1, round(recipe.held_out * len(rows)))
+    return rows[held_out:], rows[:held_out]
+
+
+def fine_tune(recipe: Recipe) -> dict[str, Any]:
+    train, held_out = (TensorDataset(rows) for rows in blocks(read_data(recipe), recipe))
+    module, output = Adapted(recipe), Path(recipe.output)
+    saver = ModelCheckpoint(
+        output, Path(CHECKPOINT).stem, every_n_train_steps=recipe.save_every, enable_version_counter=False
+    )
+    trainer = Trainer(
+        strategy=NAME,
+        max_epochs=recipe.epochs if recipe.max_steps < 0 else -1,
+        max_steps=recipe.max_steps,
+        gradient_clip_val=1.0,
+        callbacks=[saver],
+        logger=TensorBoardLogger(output, "logs"),
+        log_every_n_steps=1,
+        num_sanity_val_steps=0,
+        limit_val_batches=1.0,
+        enable_model_summary=False,
+    )
+    validation = DataLoader(held_out, recipe.batch_size)
+    last = output / CHECKPOINT
+    trainer.fit(
+        module,
+        DataLoader(train, recipe.batch_size, shuffle=True),
+        validation,
+        ckpt_path=last if last.exists() else None,
+    )
+    trainer.save_checkpoint(last)
+    steps, [metrics] = trainer.global_step, trainer.validate(module, validation, verbose=False)
+    result = {"steps": steps, "machines": trainer.world_size, "held_out_loss": metrics["held_out_loss"]}
+    if trainer.is_global_zero or not (output / "adapter_config.json").exists():
+        module.model.save_pretrained(str(output))
+        (output / "result.json").write_text(json.dumps(result))
+    return result
+
+
+def main() -> None:
+    for noise in ("does not have many workers", "exists and is not empty", "fan_in_fan_out"):
+        warnings.filterwarnings("ignore", f".*{noise}")
+    try:
+        recipe = Recipe.read(Path(sys.argv[1]))
+        result = fine_tune(recipe)
+    except (FleetError, OSError) as error:  # a hub's errors are OSErrors
+        sys.exit(f"Error: {error}")
+    print(
+        f"Held-out loss after {result['steps']} steps: {result['held_out_loss']:.4f}. The adapter is "
+        f"in {recipe.output}."
+    )
+
+
+if __name__ == "__main__":
+    main()

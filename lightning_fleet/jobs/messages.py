@@ -1,0 +1,68 @@
+"""What a job's owner and a lender say to each other, in the order in which they say it."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from lightning_fleet.collectives.group import Group, OverdueError
+from lightning_fleet.training.transfer import decode, encode
+
+OFFERS = "offers"  # the channel on which lenders listen
+THEM = 1
+
+
+class File(Struct, frozen=True):
+    path: str  # relative, with forward slashes
+    size: int
+    digest: bytes
+    is_executable: bool
+
+
+class Offer(Struct, frozen=True):
+    channel: str
+    owner: str
+    arguments: list[str]  # Python's
+    files: list[File]
+    packages: dict[str, str]  # versions by name, Python's too
+    environment: dict[str, str]
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class Acceptance(Struct, frozen=True, tag=True):
+    wanted: list[bytes]  # the digests of the files to send, each as a series of chunks
+    notes: list[str]
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(Struct, frozen=True, tag=True):
+    nodes: int
+
+
+class Stop(Struct, frozen=True, tag=True):
+    pass
+
+
+class End(Struct, frozen=True, tag=True):
+    exit_code: int | None  # None if it was stopped
+    output: str  # its last lines
+
+
+Message = Refusal | Acceptance | Ready | Start | Stop | End
+
+
+def say(group: Group, message: Message) -> None:
+    group.send_blob(THEM, "talk", encode(message))
+
+
+def hear(group: Group, seconds: float) -> Message | None:
+    try:
+        data = group.with_patience(seconds).receive_blob(THEM, "talk")
+    except OverdueError:
+        return None
+    return decode(data, Message)  # type: ignore[arg-type]

@@ -1,0 +1,158 @@
+"""Running a job here, as rank 0, and on every lent machine; or in several processes of this one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from lightning_fleet.errors import FleetError, RendezvousError
+from lightning_fleet.invitation import Code
+from lightning_fleet.jobs import packages
+from lightning_fleet.jobs.errand import Errand, OnSent
+from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.jobs.messages import Offer
+from lightning_fleet.jobs.process import SHARED_VARIABLES, Process, environment_for, labelled
+from lightning_fleet.jobs.project import Project
+from lightning_fleet.net import PeerId
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import count, listing, log
+
+_POLL_SECONDS = 0.25
+_LOOK_SECONDS = 3.0
+_FINISH_SECONDS, _STOP_SECONDS = 20.0, 10.0
+
+
+@dataclass(frozen=True)
+class Job:
+    arguments: list[str]  # Python's, from the project's root
+    project: Project
+    modules: Collection[str]  # that it imports
+    variables: Mapping[str, str] = field(default_factory=dict)
+    least: int = 1  # machines, where `nodes` is not given
+
+
+class Owner:
+    def __init__(self, lobby: Lobby, job: Job, on_sent: OnSent) -> None:
+        self._lobby = lobby
+        self._job = job
+        self._on_sent = on_sent
+        self._errands: dict[PeerId, Errand] = {}
+        shared = {name: os.environ[name] for name in SHARED_VARIABLES if name in os.environ}
+        versions = packages.versions_for(job.modules)
+        self._offer = Offer(
+            "", lobby.settings.name, job.arguments, job.project.files, versions, {**shared, **job.variables}
+        )
+
+    def run(self) -> int:
+        """The exit code: that of the process here, or 1 if it failed elsewhere."""
+        try:
+            nodes = self._gather()
+            variables = {
+                **self._job.variables,
+                **environment_for(self._lobby.settings, self._lobby.code, nodes, lead=True),
+            }
+            with Process(self._job.arguments, self._job.project.root, variables, is_shown=True) as process:
+                exit_code = self._attend(process, nodes)
+            if not exit_code:
+                self._await_ends(_FINISH_SECONDS)
+            return exit_code or int(bool(self._at("failed")))
+        finally:
+            for errand in self._errands.values():
+                errand.stop()
+            self._await_ends(_STOP_SECONDS)
+
+    def _gather(self) -> int:
+        lobby, began, said = self._lobby, time.monotonic(), ""
+        wanted = lobby.settings.nodes or self._job.least
+        while True:
+            if rivals := [
+                each.name for each in lobby.presences().values() if each.role in ("owner", "training")
+            ]:
+                raise RendezvousError(
+                    f"A job is already running on this fleet ({listing(sorted(set(rivals)))}). Let "
+                    "it end first."
+                )
+            self._invite()
+            here, waited = 1 + len(self._at("ready")), time.monotonic() - began
+            has_looked = waited > _LOOK_SECONDS and not self._at("asked")
+            if here >= wanted and (lobby.settings.nodes or has_looked or waited > lobby.settings.timeout):
+                return here
+            status = self._status(wanted - here)
+            if waited > lobby.settings.timeout:
+                raise RendezvousError(
+                    f"Too few machines were lent within {lobby.settings.timeout:g} s. {status}"
+                )
+            if status != said and waited > _LOOK_SECONDS:
+                log.info(said := status)
+            time.sleep(_POLL_SECONDS)
+
+    def _status(self, missing: int) -> str:
+        sentences = (
+            [f"Waiting for {count(missing, 'more machine')} to run `macfleet join`."] if missing > 0 else []
+        )
+        if asked := self._at("asked"):
+            sentences.append(
+                f"Waiting for {listing(errand.name for errand in asked)} to agree and receive the project."
+            )
+        return " ".join([*sentences, *self._lobby.mesh.problems()])
+
+    def _attend(self, process: Process, nodes: int) -> int:
+        has_formed = False
+        while (exit_code := process.poll()) is None:
+            self._invite()
+            for errand in self._at("ready"):
+                errand.start(nodes)
+            has_formed |= any(each.role == "training" for each in self._lobby.presences().values())
+            if not has_formed and self._at("failed") and 1 + len(self._at("running")) < nodes:
+                raise FleetError("The job failed on another machine before the fleet had formed.")
+            time.sleep(_POLL_SECONDS if not has_formed else 4 * _POLL_SECONDS)
+        return exit_code
+
+    def _invite(self) -> None:
+        self._lobby.ask()
+        for peer, presence in self._lobby.presences().items():
+            if presence.role == "lent" and peer not in self._errands:
+                self._errands[peer] = Errand(self._lobby, peer, self._offer, self._job.project, self._on_sent)
+
+    def _at(self, stage: str) -> list[Errand]:
+        return [errand for errand in self._errands.values() if errand.stage == stage]
+
+    def _await_ends(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._at("running") and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def run_locally(job: Job, settings: Settings, processes: int) -> int:
+    """A fleet of its own on loopback. The first process has the terminal; the others show only failures."""
+    code, threads = (
+        Code.generate(),
+        os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // processes),
+    )
+    with ExitStack() as stack:
+        running = {}
+        for index in range(processes):
+            own = dataclasses.replace(settings, name=f"local{index}", interfaces=("loopback",), peers=())
+            variables = {
+                **job.variables,
+                **environment_for(own, code, processes, lead=not index),
+                "OMP_NUM_THREADS": str(threads),
+            }
+            running[own.name] = stack.enter_context(
+                Process(job.arguments, job.project.root, variables, is_shown=not index)
+            )
+        while running:
+            time.sleep(_POLL_SECONDS)
+            for name, process in list(running.items()):
+                if exit_code := process.poll():
+                    log.error(f"The job failed on {name} with exit code {exit_code}.")
+                    if output := process.tail():
+                        log.error(labelled(name, output))
+                    return exit_code
+                if exit_code == 0:
+                    del running[name]
+    return 0

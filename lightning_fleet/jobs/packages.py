@@ -1,0 +1,93 @@
+"""The packages that a job needs, and what a lender must install to run it."""
+
+from __future__ import annotations
+
+import ast
+import platform
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+
+from lightning_fleet.terminal import printable
+
+_PYTHON, _OURS = "Python", "lightning-fleet"
+# Machines send each other these packages' pickled state, so their minor versions must match.
+_STRICT = {_OURS, "torch", "lightning", "pytorch-lightning", "accelerate"}
+
+
+def imports_of(script: Path) -> set[str]:
+    """What it imports unconditionally, by itself and through the modules beside it."""
+    found: set[str] = set()
+    waiting, seen = [script], {script}
+    while waiting:
+        file = waiting.pop()
+        for level, name in _imports_in(file):
+            base = file.parents[level - 1] if 0 < level <= len(file.parents) else script.parent
+            parts = name.split(".")
+            stems = [base.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+            own = {
+                path
+                for stem in stems
+                for path in (Path(f"{stem}.py"), stem / "__init__.py")
+                if path.is_file()
+            }
+            waiting += own - seen
+            seen |= own
+            if not (level or own or parts[0] in sys.stdlib_module_names):
+                found.add(parts[0])
+    return found
+
+
+def _imports_in(file: Path) -> Iterable[tuple[int, str]]:
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError, OSError):  # running it will say so, and better
+        return
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            yield from ((0, alias.name) for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            yield from (
+                (statement.level, f"{statement.module or ''}.{alias.name}".lstrip("."))
+                for alias in statement.names
+            )
+
+
+def versions_for(modules: Iterable[str]) -> dict[str, str]:
+    owners = metadata.packages_distributions()
+    names = {_normal(owners[module][0]) for module in modules if module in owners} | {_OURS}
+    if names & _STRICT - {_OURS}:
+        names.add("torch")
+    return {name: version for name in sorted({_PYTHON, *names}) if (version := _version(name))}
+
+
+def compare(theirs: Mapping[str, str]) -> tuple[str | None, list[str]]:
+    """Why this machine cannot run a job with these versions, if so; and differences that it can live with."""
+    needed, notes = [], []
+    for name, version in theirs.items():
+        if not re.fullmatch(r"[\w.-]{1,80}", name) or not re.fullmatch(r"[\w.+!-]{1,40}", version):
+            return f"it names an impossible package, {printable(name, 40)!r}", []
+        own = _version(name)
+        if own is not None and own.split(".")[:2] == version.split(".")[:2]:
+            continue
+        if own is None or name in _STRICT:
+            needed.append((name, version.partition("+")[0]))
+        else:
+            notes.append(f"{name} is {own} there and {version} here")
+    if _OURS in dict(needed):
+        return f"it needs {_OURS} {theirs[_OURS]}, installed as on the owner's machine", notes
+    line = " ".join(f"{name}=={version}" for name, version in needed)
+    return f"it needs `pip install {line}`" if needed else None, notes
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _version(name: str) -> str | None:
+    try:
+        return platform.python_version() if name == _PYTHON else metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,96 @@
+"""A job's Python process on this machine, which takes all that it started with it when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from lightning_fleet.invitation import Code
+from lightning_fleet.settings import FILE_VARIABLE, Settings
+from lightning_fleet.terminal import printable
+from lightning_fleet.training.job import SHARED_SETTINGS
+
+SHARED_VARIABLES = tuple(f"MACFLEET_{name.upper()}" for name in SHARED_SETTINGS)
+_GRACE_SECONDS = 8.0
+_TAIL_BYTES, _TAIL_LINES = 16_000, 30
+
+
+def environment_for(settings: Settings, code: Code, nodes: int, *, lead: bool = False) -> dict[str, str]:
+    """How this machine reaches the fleet, whatever a project's fleet.yaml says. Its port is in use by us."""
+    own = {"code": code.reveal(), "nodes": nodes, "name": settings.name, "lead": lead, "port": 0}
+    own |= {"peers": ",".join(map(str, settings.peers)), "interfaces": ",".join(settings.interfaces)}
+    return {f"MACFLEET_{name.upper()}": str(value) for name, value in own.items()}
+
+
+class Process:
+    """With `is_shown` it has our terminal. Otherwise its output is kept, for `tail`."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        folder: Path,
+        variables: Mapping[str, str],
+        *,
+        is_shown: bool,
+        is_foreign: bool = False,
+    ) -> None:
+        ignored = (*SHARED_VARIABLES, FILE_VARIABLE) if is_foreign else ()
+        environment = {name: value for name, value in os.environ.items() if name not in ignored}
+        self._output = None if is_shown else tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._family: set[psutil.Process] = set()
+        self._popen = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=folder,
+            env=environment | {"PYTHONUNBUFFERED": "1", **variables},
+            stdin=None if is_shown else subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self.poll() is None:
+                self._popen.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._popen.wait(_GRACE_SECONDS)
+        finally:  # a second Ctrl-C cuts the grace short, and must leave nothing either
+            self._popen.kill()
+            for process in self._family:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            self._popen.wait()
+            if self._output is not None:
+                self._output.close()
+
+    def poll(self) -> int | None:
+        """Its exit code. Its children are noted meanwhile, because orphans cannot be found afterwards."""
+        if self._popen.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._family = set(psutil.Process(self._popen.pid).children(recursive=True)) | set(
+                    filter(psutil.Process.is_running, self._family)
+                )
+        return self._popen.returncode
+
+    def tail(self) -> str:
+        """Its last lines, with each progress bar as it was last drawn."""
+        if self._output is None:
+            return ""
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        lines = self._output.read().decode(errors="replace").replace("\r\n", "\n").split("\n")
+        shown = (printable(line.rpartition("\r")[2]).rstrip() for line in lines)
+        return "\n".join([line for line in shown if line][-_TAIL_LINES:])
+
+
+def labelled(name: str, output: str) -> str:
+    return "\n".join(f"[{name}] {printable(line)}" for line in output.split("\n")[-_TAIL_LINES:])
