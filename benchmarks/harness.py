@@ -58,14 +58,14 @@ class Recorder(L.Callback):
     """Keeps copies of the weights and evaluates them afterwards, so that evaluation disturbs no timing."""
 
     def __init__(self, keep: Callable[[int], bool] = lambda step: False) -> None:
-        self.run, self.weights, self._keep, self._began = Run(), {}, keep, 0.0
+        self.run, self.weights, self._keep, self.began = Run(), {}, keep, 0.0
 
     def on_train_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
-        self._began = self._began or time.perf_counter()
+        self.began = self.began or time.perf_counter()
         self.run.shares.append(len(next(iter(batch.values() if isinstance(batch, dict) else batch))))
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
-        self.run.times.append(time.perf_counter() - self._began)
+        self.run.times.append(time.perf_counter() - self.began)
         learner = getattr(getattr(getattr(trainer.strategy, "call", None), "fit", None), "learner", None)
         self.run.plan = str(learner.plan) if learner else ""
         if trainer.is_global_zero and self._keep(trainer.global_step):

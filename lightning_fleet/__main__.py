@@ -1,0 +1,3 @@
+from lightning_fleet.console.cli import main
+
+main(prog_name="macfleet")

@@ -1,0 +1,1 @@
+"""The `macfleet` command and its dashboards."""

@@ -1,0 +1,158 @@
+"""`up`, `join`, `pair` and `status`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from lightning_fleet import pairing_file
+from lightning_fleet.console import options
+from lightning_fleet.errors import RendezvousError, SettingsError
+from lightning_fleet.invitation import Code
+from lightning_fleet.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning_fleet.console.snapshot import Watcher
+    from lightning_fleet.jobs.lobby import Lobby
+
+_LOOK_SECONDS = 5.0
+
+
+@click.command()
+@options.code_argument
+@options.as_json
+def up(code: str | None, as_json: bool) -> None:
+    """Open a fleet, show its code, and watch it until Ctrl-C."""
+    from lightning_fleet.console.snapshot import Watcher
+    from lightning_fleet.jobs.lobby import Lobby
+
+    with contextlib.suppress(KeyboardInterrupt), Lobby(Settings.resolve(code=code), "watching") as lobby:
+        if as_json:
+            options.print_json({"code": lobby.code.reveal()}, indent=None)
+        else:
+            click.echo(options.invitation(lobby.code))
+            click.echo(
+                f"Where the script is, run:\n\n    macfleet run --code {lobby.code.reveal()} train.py\n"
+            )
+        _watch(Watcher(lobby), as_json)
+
+
+@click.command()
+@options.code_argument
+@click.option(
+    "--yes",
+    "-y",
+    is_flag=True,
+    help="Run every job without asking. Whoever has the code can then do anything here.",
+)
+def join(code: str | None, yes: bool) -> None:
+    """Lend this machine to the fleet, for job after job, until Ctrl-C."""
+    from lightning_fleet.console.snapshot import Watcher
+    from lightning_fleet.console.view import View
+    from lightning_fleet.jobs.lender import Lender
+    from lightning_fleet.jobs.lobby import Lobby
+
+    settings = options.with_code(code)
+    if not (yes or sys.stdin.isatty()):
+        raise SettingsError(
+            "There is no terminal in which to ask before each job. To run them all, add --yes."
+        )
+
+    def consent(question: str) -> bool:
+        with view.paused():
+            return yes or click.confirm(question)
+
+    with (
+        contextlib.suppress(KeyboardInterrupt, click.Abort),
+        Lobby(settings, "lent") as lobby,
+        View(Watcher(lobby)) as view,
+    ):
+        print(f"Lending {settings.name} to fleet {lobby.code.number}. Ctrl-C ends that.", flush=True)
+        Lender(lobby, consent, view.refresh).serve()
+
+
+@click.command()
+@options.code_argument
+@click.option("--forget", is_flag=True, help="Remove the saved pairing.")
+@options.as_json
+def pair(code: str | None, forget: bool, as_json: bool) -> None:
+    """Remember a fleet, so that commands and scripts here need no code.
+
+    Without CODE it keeps the one in use, or else makes one.
+    """
+    if forget:
+        report: dict[str, object] = {"forgotten": (existed := pairing_file.forget())}
+        text = "The pairing is forgotten." if existed else "No pairing was saved."
+    else:
+        chosen = Settings.resolve(code=code).code or Code.generate()
+        pairing_file.save(chosen)
+        report = {"code": chosen.reveal(), "path": pairing_file.path()}
+        text = f"Saved in {pairing_file.path()}."
+        text += "" if code else f" On the other machines, run:\n\n    macfleet pair {chosen.reveal()}\n"
+    options.print_json(report) if as_json else click.echo(text)
+
+
+@click.command()
+@options.code_argument
+@click.option("--watch", "-w", is_flag=True, help="Keep watching. With --json, print one line a second.")
+@click.option("--web", is_flag=True, help="Serve a dashboard to this machine's browser.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port. [default: any free one]"
+)
+@options.as_json
+def status(code: str | None, watch: bool, web: bool, port: int, as_json: bool) -> None:
+    """Show the fleet's machines, links, shares, health and job. Exits with 1 if nobody answers."""
+    from lightning_fleet.console.snapshot import Watcher
+    from lightning_fleet.jobs.lobby import Lobby
+
+    with Lobby(options.with_code(code), "watching") as lobby:
+        if not (watch or web):
+            return _report(lobby, Watcher(lobby), as_json)
+        with contextlib.suppress(KeyboardInterrupt):
+            return _serve(Watcher(lobby), port) if web else _watch(Watcher(lobby), as_json)
+
+
+def _report(lobby: Lobby, watcher: Watcher, as_json: bool) -> None:
+    from rich.console import Console
+
+    from lightning_fleet.console import view
+
+    if not lobby.survey(_LOOK_SECONDS, lambda presence: presence.hardware is not None, progress=True):
+        advice = "Check the code and the network, or run `macfleet doctor`."
+        raise RendezvousError(
+            " ".join([f"No machine of fleet {lobby.code.number} answered.", *lobby.mesh.problems(), advice])
+        )
+    snapshot, console = watcher.look(), Console()
+    if as_json:
+        options.print_json(snapshot)
+    elif console.is_terminal:
+        console.print(view.picture(snapshot))
+    else:
+        click.echo("\n".join(view.lines(snapshot)) or "The fleet is open, and nobody has joined yet.")
+
+
+def _watch(watcher: Watcher, as_json: bool) -> None:
+    from lightning_fleet.console.view import View
+
+    while as_json:
+        options.print_json(watcher.look(), indent=None)
+        time.sleep(1)
+    with View(watcher) as view:
+        while True:
+            view.refresh()
+            time.sleep(0.25)
+
+
+def _serve(watcher: Watcher, port: int) -> None:
+    from lightning_fleet.console import web
+
+    listener = web.listen(port)
+    click.echo(f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}. Ctrl-C ends it.")
+    web.serve(listener, watcher.look)
+
+
+COMMANDS = up, join, pair, status

@@ -1,0 +1,205 @@
+"""`run`, `train` and `bench`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from lightning_fleet.console import options
+from lightning_fleet.errors import SettingsError
+from lightning_fleet.registration import ACCELERATE_MARKER
+from lightning_fleet.settings import FILE_VARIABLE, MAX_NODES, Settings
+from lightning_fleet.terminal import printable, size
+
+if TYPE_CHECKING:
+    from lightning_fleet.jobs.owner import Job
+
+_COUNT = click.IntRange(1, MAX_NODES)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_nodes = click.option(
+    "--nodes", "-n", type=_COUNT, help="Machines to wait for, this one included. [default: those lent now]"
+)
+_local = click.option("--local", type=_COUNT, help="Run so many processes on this machine instead.")
+_max_size = click.option(
+    "--max-size", type=options.Quantity(), default="200MB", show_default=True, help="The most to send."
+)
+_LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_nodes
+@_local
+@options.code_option
+@click.option(
+    "--include",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Send this file or folder, though it would be left out.",
+)
+@_max_size
+@click.argument("script", type=_FILE)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    nodes: int | None,
+    local: int | None,
+    code: str | None,
+    include: tuple[Path, ...],
+    max_size: float,
+    script: Path,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run SCRIPT here, as rank 0, and on every lent machine, later ones too.
+
+    The working folder is sent to them, without secrets, environments, checkpoints and what .gitignore lists.
+    """
+    from lightning_fleet.jobs import packages
+    from lightning_fleet.jobs.owner import Job
+    from lightning_fleet.jobs.project import Project
+
+    script = Path(os.path.abspath(script))  # noqa: PTH100  # a link stays where it is
+    root = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
+    project = Project(root, []) if local else Project.of_folder(root, [script, *include], int(max_size))
+    modules = packages.imports_of(script)
+    variables = {} if modules & _LIGHTNING else {ACCELERATE_MARKER: "true"}  # as `accelerate launch` would
+    job = Job([f"./{script.relative_to(root).as_posix()}", *arguments], project, modules, variables)
+    sys.exit(_launch(job, Settings.resolve(code=code, nodes=nodes), local))
+
+
+@click.command()
+@_nodes
+@_local
+@options.code_option
+@_max_size
+@click.argument("recipe", type=_FILE, required=False)
+def train(
+    nodes: int | None, local: int | None, code: str | None, max_size: float, recipe: Path | None
+) -> None:
+    """Fine-tune a language model with LoRA, as RECIPE (run.yaml) says.
+
+    Without one, train a demo: on the lent machines if there is a code, else in three processes here.
+    """
+    from lightning_fleet.jobs.owner import Job
+    from lightning_fleet.jobs.project import Project
+
+    if recipe is not None:
+        job = _fine_tuning(recipe.absolute(), int(max_size), is_local=bool(local))
+        os.environ.update({name: str(job.project.root / value) for name, value in job.variables.items()})
+    settings = Settings.resolve(code=code, nodes=nodes)
+    if recipe is None:
+        job = Job(["-m", "lightning_fleet.jobs.demo"], Project(Path.cwd(), []), ["lightning"])
+        local = local or (None if settings.code or settings.nodes else 3)
+    sys.exit(_launch(job, settings, local))
+
+
+@click.command()
+@_nodes
+@_local
+@options.code_option
+@click.option(
+    "--parameters", type=options.Quantity(), default="125M", show_default=True, help="The model's size."
+)
+@click.option(
+    "--trainable", type=options.Quantity(), help="How many of them are trained, as with LoRA. [default: all]"
+)
+@click.option(
+    "--tokens", type=click.IntRange(1), default=2048, show_default=True, help="In one machine's batch."
+)
+@options.as_json
+def bench(
+    nodes: int | None,
+    local: int | None,
+    code: str | None,
+    parameters: float,
+    trainable: float | None,
+    tokens: int,
+    as_json: bool,
+) -> None:
+    """Measure the fleet's compute and network, and say whether pooling will pay for a model."""
+    from lightning_fleet.jobs.owner import Job
+    from lightning_fleet.jobs.project import Project
+    from lightning_fleet.jobs.verdict import Measurements, judge
+
+    settings = Settings.resolve(code=code, nodes=nodes)
+    if (local or settings.nodes) == 1 or (trainable or 0) > parameters:
+        raise SettingsError(
+            "A benchmark needs two machines or more, and --trainable cannot exceed --parameters."
+        )
+    with tempfile.TemporaryDirectory(prefix="macfleet-") as folder:
+        job = Job(
+            ["-m", "lightning_fleet.jobs.bench", "figures.json"],
+            Project(Path(folder), []),
+            ["torch"],
+            least=2,
+        )
+        if exit_code := _launch(job, settings, local):
+            sys.exit(exit_code)
+        measured = msgspec.json.decode(Path(folder, "figures.json").read_bytes(), type=Measurements)
+    verdict = judge(measured, parameters, trainable or parameters, tokens)
+    if as_json:
+        return options.print_json({"measured": measured, "verdict": verdict})
+    for machine in measured.machines:
+        click.echo(printable(f"{machine.name}: {machine.flops / 1e9:,.0f} GFLOP/s on {machine.device}"))
+    network = measured.network
+    click.echo(
+        f"Network: {network.describe(len(measured.machines))}, {network.latency * 1e3:.1f} ms for a hop"
+    )
+    click.echo(f"Exact allreduce: {size(measured.allreduce_bytes)} in {measured.allreduce_seconds:.2f} s")
+    return click.echo(
+        f"\n{verdict.explanation}\nVerdict: pooling will {'' if verdict.will_pay else 'not '}pay."
+    )
+
+
+def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
+    """Mistakes in the recipe and in the data are found here, before any machine is asked."""
+    from lightning_fleet.jobs import texts
+    from lightning_fleet.jobs.owner import Job
+    from lightning_fleet.jobs.project import Project
+    from lightning_fleet.jobs.recipe import Recipe
+
+    recipe, root = Recipe.read(path), path.parent
+    data, modules = root / recipe.data, ["lightning", "peft", "transformers"]
+    if data.is_file() or data.suffix.lower() in texts.SUFFIXES:
+        texts.read_texts(data, recipe.text_field)
+    else:
+        modules.append("datasets")
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise SettingsError(
+            f'This needs {missing[0]}. In the clone of lightning-fleet, run `pip install ".[lora]"`.'
+        )
+    if not is_local and any(
+        Path(name).is_absolute() or ".." in Path(name).parts
+        for name in (recipe.data, recipe.model, recipe.output)
+    ):
+        raise SettingsError(
+            f"Other machines cannot follow paths that lead out of {root}. Move or link them there."
+        )
+    project = (
+        Project(root, []) if is_local else Project.of_paths(root, [path, *recipe.local_paths(root)], max_size)
+    )
+    variables = {FILE_VARIABLE: path.name} if recipe.has_fleet_section else {}
+    return Job(["-m", "lightning_fleet.jobs.lora", path.name], project, modules, variables)
+
+
+def _launch(job: Job, settings: Settings, local: int | None) -> int:
+    from lightning_fleet.console.bars import sending_bars
+    from lightning_fleet.jobs.lobby import Lobby
+    from lightning_fleet.jobs.owner import Owner, run_locally
+
+    if local:
+        exit_code = run_locally(job, settings, local)
+    else:
+        with Lobby(settings, "owner") as lobby, sending_bars() as on_sent:
+            if settings.code is None:
+                click.echo(options.invitation(lobby.code), err=True)
+            exit_code = Owner(lobby, job, on_sent).run()
+    return exit_code if exit_code >= 0 else 128 - exit_code  # a signal, as shells report it
+
+
+COMMANDS = run, train, bench

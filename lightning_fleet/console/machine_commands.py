@@ -1,0 +1,96 @@
+"""`info` and `doctor`."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from importlib import metadata
+
+import click
+import msgspec
+
+from lightning_fleet import host
+from lightning_fleet.console import options, words
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import printable
+
+_WIRING_SECONDS = 6.0
+_COLOURS = {"ok": "green", "unknown": None, "warning": "yellow", "problem": "red"}
+
+
+@click.command()
+@options.as_json
+def info(as_json: bool) -> None:
+    """Describe this machine."""
+    settings, hardware, condition = Settings.resolve(), host.read_hardware(), host.read_condition()
+    interfaces = host.read_interfaces() or {}
+    versions = {"python": platform.python_version()} | {
+        name: metadata.version(name) for name in ("lightning-fleet", "torch", "lightning")
+    }
+    fleet = settings.code.number if settings.code else None
+    if as_json:
+        report = {"name": settings.name, "hardware": hardware, "condition": msgspec.structs.asdict(condition)}
+        return options.print_json(
+            report
+            | {
+                "health": host.health(condition),
+                "interfaces": interfaces,
+                "versions": versions,
+                "fleet": fleet,
+            }
+        )
+    links = [
+        f"{name} ({each.kind or 'unknown'})"
+        for name, each in interfaces.items()
+        if each.connected is not False and each.kind not in ("loopback", "other")
+    ]
+    rows = {
+        "Name": settings.name,
+        "Hardware": words.hardware(hardware),
+        "Heat": words.heat(condition),
+        "Power": words.power(condition),
+        "Health": f"{host.health(condition):.0%}",
+        "Links": ", ".join(links) or "none",
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "Fleet": "no code is set" if fleet is None else str(fleet),
+    }
+    return click.echo("\n".join(f"{name:10}{printable(value)}" for name, value in rows.items()))
+
+
+@click.command()
+@options.code_option
+@options.as_json
+def doctor(code: str | None, as_json: bool) -> None:
+    """Check this machine's accelerator, heat, power, network and cables. Exits with 1 if it finds a problem.
+
+    With a code, it also asks the fleet's machines about their Thunderbolt cables.
+    """
+    from lightning_fleet.console.doctor import examine
+    from lightning_fleet.jobs.lobby import Lobby
+    from lightning_fleet.membership.presence import read_wiring
+
+    settings, own = Settings.resolve(code=code), read_wiring()
+    wirings = {
+        frozenset(own.cables): (settings.name, own)
+    }  # one for each machine, however many processes it has
+    if settings.code and own.cables:
+        with Lobby(settings, "watching") as lobby:
+            others = lobby.survey(
+                _WIRING_SECONDS, lambda presence: presence.wiring is not None, wiring=True
+            ).values()
+        wirings = {
+            frozenset(each.wiring.cables): (each.name, each.wiring) for each in others if each.wiring
+        } | wirings
+    findings = examine(settings, list(wirings.values()))
+    if as_json:
+        options.print_json(findings)
+    for finding in [] if as_json else findings:
+        click.echo(
+            f"{click.style(f'{finding.level:8}', _COLOURS[finding.level])} {finding.topic}: {finding.text}"
+        )
+        if finding.fix:
+            click.echo(f"{'':8} Fix: {finding.fix}")
+    sys.exit(any(finding.level == "problem" for finding in findings))
+
+
+COMMANDS = info, doctor

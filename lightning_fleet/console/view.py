@@ -1,0 +1,125 @@
+"""The fleet in a terminal: a live picture, or plain lines where the output is a file or a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from lightning_fleet import host
+from lightning_fleet.console import words
+from lightning_fleet.console.snapshot import Job, Link, Machine, Snapshot, Watcher
+from lightning_fleet.terminal import count
+
+_LOOK_SECONDS, _PLAIN_PROGRESS_SECONDS = 1.0, 10.0
+_SPARKS = "▁▂▃▄▅▆▇█"
+_LINKS_SHOWN, _EVENTS_SHOWN = 10, 4
+
+
+def picture(snapshot: Snapshot) -> RenderableType:
+    """Strings would be read as markup, so everything is wrapped in Text."""
+    table = Table(
+        "Machine", "State", "Hardware", "Heat", "Health", "Share", "Compute/wait", box=None, pad_edge=False
+    )
+    for machine in snapshot.machines:
+        table.add_row(*map(Text, _cells(machine)))
+    parts: list[RenderableType] = [table if snapshot.machines else Text("Nobody has joined yet.")]
+    slowest_first = sorted(snapshot.links, key=lambda link: link.mbit or float("inf"))
+    parts += [Text(_link(link), "dim") for link in slowest_first[:_LINKS_SHOWN]]
+    if job := snapshot.job:
+        parts += [Text(), Text(_progress(job), "bold")]
+        parts += [ProgressBar(job.steps, job.step, width=60), Text()] if job.steps else []
+        parts += [Text(_sparkline([point.loss for point in job.history if point.loss is not None]), "cyan")]
+        parts += [
+            Text(event.text, "yellow" if event.is_warning else "dim") for event in job.events[-_EVENTS_SHOWN:]
+        ]
+    return Group(*parts, *(Text(warning, "yellow") for warning in snapshot.warnings))
+
+
+def lines(snapshot: Snapshot) -> list[str]:
+    machines = ["  ".join(filter(None, _cells(machine))) for machine in snapshot.machines]
+    job = [_progress(snapshot.job)] if snapshot.job else []
+    return [*machines, *map(_link, snapshot.links), *job, *snapshot.warnings]
+
+
+class View:
+    """Call `refresh` as often as is convenient. It looks once a second."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._console = Console()
+        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_terminal else None
+        self._looked_at = self._progress_at = -_PLAIN_PROGRESS_SECONDS
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.__exit__()
+        yield
+        self.__enter__()
+
+    def refresh(self) -> None:
+        if (now := time.monotonic()) - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at, snapshot = now, self._watcher.look()
+        if self._live:
+            self._live.update(picture(snapshot), refresh=True)
+        else:
+            self._tell_news(snapshot, now)
+
+    def _tell_news(self, snapshot: Snapshot, now: float) -> None:
+        who = ", ".join(f"{machine.name} ({machine.role})" for machine in snapshot.machines)
+        news = [f"{count(len(snapshot.machines), 'machine')}: {who}"] * bool(who) + snapshot.warnings
+        news += [event.text for event in snapshot.job.events] if snapshot.job else []
+        for line in (line for line in news if line not in self._said):
+            print(line, flush=True)
+        self._said = set(news)
+        if snapshot.job and now - self._progress_at >= _PLAIN_PROGRESS_SECONDS:
+            self._progress_at = now
+            print(_progress(snapshot.job), flush=True)
+
+
+def _cells(machine: Machine) -> list[str]:
+    facts = [
+        machine.name,
+        machine.role,
+        words.hardware(machine.hardware),
+        f"heat {words.heat(host.Condition(**machine.condition))}",
+    ]
+    if machine.share is None:
+        return [*facts, f"health {machine.health:.0%}", "", ""]
+    times = f"{machine.compute_seconds:.2f}/{machine.wait_seconds:.2f} s"
+    return [*facts, f"health {machine.health:.0%}", f"share {machine.share:.0%}", times]
+
+
+def _link(link: Link) -> str:
+    speed = f", {link.mbit:,.0f} Mbit/s" if link.mbit else ""
+    return f"{link.ends[0]} <-> {link.ends[1]}: {link.kind or 'unknown kind'}{speed}"
+
+
+def _progress(job: Job) -> str:
+    step = f"Step {job.step:,}" + (f" of {job.steps:,}" if job.steps else "")
+    loss = "" if job.loss is None else f", loss {job.loss:.4g}"
+    return f"{step}{loss}; {job.plan}." + (f" The others wait for {job.straggler}." if job.straggler else "")
+
+
+def _sparkline(values: list[float], width: int = 60) -> str:
+    values = values[:: -(-len(values) // width) or 1]
+    low, span = min(values, default=0.0), max(values, default=0.0) - min(values, default=0.0)
+    return "".join(_SPARKS[round((value - low) / (span or 1) * (len(_SPARKS) - 1))] for value in values)

@@ -1,0 +1,75 @@
+"""The dashboard's server. It is for a browser on this machine, and for no other site's page in it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Awaitable, Callable
+from importlib import resources
+
+import msgspec
+from aiohttp import web
+
+from lightning_fleet.console.snapshot import Snapshot
+from lightning_fleet.errors import SettingsError
+
+_ASSETS = {
+    "/": ("index.html", "text/html"),
+    "/app.js": ("app.js", "text/javascript"),
+    "/style.css": ("style.css", "text/css"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot serve the page on port {port}: {error.strerror}. Choose another --port."
+        ) from None
+
+
+def serve(listener: socket.socket, look: Callable[[], Snapshot]) -> None:
+    """Until it is interrupted."""
+    web.run_app(
+        application(listener.getsockname()[1], look),
+        sock=listener,
+        print=None,
+        access_log=None,
+        shutdown_timeout=1,
+    )
+
+
+def application(port: int, look: Callable[[], Snapshot]) -> web.Application:
+    hosts = {f"127.0.0.1:{port}", f"localhost:{port}"}
+
+    @web.middleware
+    async def only_our_own_page(
+        request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        host = request.headers.get("Host", "")
+        if host.lower() not in hosts or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+            raise web.HTTPForbidden(
+                text=f"Open http://127.0.0.1:{port} on the machine that runs `macfleet status`."
+            )
+        response = await handler(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    async def asset(request: web.Request) -> web.Response:
+        name, kind = _ASSETS[request.path]
+        return web.Response(
+            text=resources.files(__name__).joinpath(name).read_text("utf-8"), content_type=kind
+        )
+
+    async def snapshot(request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(look()), content_type="application/json")
+
+    app = web.Application(middlewares=[only_our_own_page])
+    app.add_routes([web.get("/snapshot", snapshot), *(web.get(path, asset) for path in _ASSETS)])
+    return app

@@ -1,0 +1,181 @@
+"""`join`, `run`, `status`, `train` and `bench` together."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from lightning_fleet.testing import Lab
+from tests.console.parts import macfleet, outcome, report
+
+TRAIN = """
+    import pathlib, sys, time
+    import lightning as L, torch
+    from parts.model import Model
+
+    class Steer(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            time.sleep(0.05)
+            trainer.should_stop = trainer.is_global_zero and pathlib.Path("stop").exists()
+
+    model = Model()
+    trainer = L.Trainer(
+        strategy="macfleet", max_steps=5000, callbacks=[Steer()], enable_progress_bar=False, logger=False
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(600, 32), int(sys.argv[1])))
+    print("rank", trainer.global_rank, "of", trainer.world_size)
+"""
+PLAIN = """
+    import os, pathlib, sys
+    name = os.environ["MACFLEET_NAME"]
+    print(sorted(path.as_posix() for path in pathlib.Path().rglob("*") if path.is_file()), sys.argv[1:])
+    if name != "owner" and "--fail" in sys.argv:
+        raise ValueError("broken \\x1b[2J here")
+"""
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+    return folder
+
+
+def lend(tmp_path, name, code, host=None):
+    (folder := tmp_path / name).mkdir()
+    return macfleet(
+        "join", code, "--yes", env={"MACFLEET_NAME": name, "TMPDIR": folder}, cwd=folder, host=host
+    )
+
+
+def await_workers(code, host, names):
+    for _ in range(60):
+        exitcode, output = outcome("status", code, "--json", host=host)
+        status = json.loads(output) if exitcode == 0 else {"machines": []}
+        if sorted(machine["name"] for machine in status["machines"] if machine["share"]) == names:
+            return status
+    pytest.fail(output)
+
+
+@pytest.mark.lab
+def test_lent_machines_train_come_and_go_serve_a_second_job_and_keep_nothing(tmp_path, code):
+    model = "from lightning.pytorch.demos.boring_classes import BoringModel as Model"
+    project = write(tmp_path / "project", {"train.py": TRAIN, "parts/model.py": model, "plain.py": PLAIN})
+    owner = {"env": {"MACFLEET_NAME": "owner", "MACFLEET_CODE": code}, "cwd": project}
+    with Lab(4) as lab:
+        first, second = (
+            lend(tmp_path, name, code, host) for name, host in zip("ab", lab.hosts, strict=False)
+        )
+        job = macfleet("run", "--nodes", 3, "train.py", 6, host=lab.hosts[2], **owner)
+        job.wait_for_output("Training on 3 machines: owner, a and b.")
+        status = await_workers(code, lab.hosts[3], ["a", "b", "owner"])
+        assert (len(status["links"]), status["job"]["steps"]) == (3, 5000)
+        assert sum(machine["share"] for machine in status["machines"]) == pytest.approx(1)
+
+        family = psutil.Process(first.pid).children(recursive=True)
+        first.interrupt()
+        late = lend(tmp_path, "c", code, lab.hosts[3])
+        job.wait_for_output("c joined")
+        (project / "stop").touch()
+        assert job.wait() == 0
+        assert "rank 0 of 3" in job.output
+
+        exitcode, output = outcome("run", "--nodes", 3, "plain.py", host=lab.hosts[2], **owner)
+        assert exitcode == 0
+        assert "b has agreed, and was sent 1 file (0 B)" in output  # only `stop` is new
+        for lender in (second, late):
+            lender.interrupt()
+        assert [lender.wait() for lender in (first, second, late)] == [0, 0, 0]
+    assert family
+    assert not psutil.wait_procs(family, timeout=5)[1]
+    assert [list((tmp_path / name).iterdir()) for name in "abc"] == [[], [], []]
+
+
+def test_a_remote_error_comes_back_labelled_and_as_text(tmp_path, code):
+    files = {"plain.py": PLAIN, ".env": "KEY=1", "big.csv": "", ".gitignore": "*.csv\n.gitignore"}
+    lender = lend(tmp_path, "air", code)
+    env = {"MACFLEET_NAME": "owner", "MACFLEET_CODE": code}
+    exitcode, output = outcome(
+        "run", "-n", 2, "plain.py", "--fail", env=env, cwd=write(tmp_path / "project", files)
+    )
+    assert exitcode == 1
+    assert "[air] ['plain.py'] ['--fail']" in output
+    assert "[air] ValueError: broken" in output
+    assert "\x1b" not in output + lender.output
+
+
+def test_ctrl_c_on_the_owner_ends_the_job_and_what_it_started(tmp_path, code):
+    script = """
+        import subprocess, sys, time
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
+        time.sleep(100)
+    """
+    lender = lend(tmp_path, "air", code)
+    job = macfleet(
+        "run", "-n", 2, "--code", code, "job.py", cwd=write(tmp_path / "project", {"job.py": script})
+    )
+    lender.wait_for_output("Running the job")
+    time.sleep(3)
+    family = psutil.Process(lender.pid).children(recursive=True)
+    job.interrupt()
+    assert job.wait() == 130
+    lender.wait_for_output("The job was stopped. Waiting for the next.")
+    assert len(family) == 2
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=2)[1])
+
+
+def test_a_lender_sees_who_wants_what_and_may_say_no(tmp_path, code):
+    project = write(tmp_path / "project", {"plain.py": PLAIN})
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"n\ny\n")
+    command = [sys.executable, "-m", "lightning_fleet", "join", code]
+    env = {"MACFLEET_NAME": "owner", "MACFLEET_CODE": code}
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, text=True) as lender:
+        try:
+            refused = macfleet("run", "-n", 2, "plain.py", "a b", env=env, cwd=project)
+            refused.wait_for_output("will not run the job: its user said no")
+            refused.interrupt()
+            refused.wait()
+            assert outcome("run", "-n", 2, "plain.py", env=env, cwd=project)[0] == 0
+        finally:
+            lender.terminate()
+        assert "owner wants to run `python ./plain.py 'a b'` here, with 1 file" in lender.stdout.read()
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_the_demo_trains_in_local_processes(tmp_path):
+    exitcode, output = outcome("train", "--local", 2, cwd=tmp_path)
+    assert exitcode == 0, output
+    assert float(re.search(r"on 2 machines. Held-out accuracy: ([\d.]+)%", output)[1]) > 85
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.lab
+def test_bench_measures_the_fleet_and_gives_a_verdict(tmp_path, code):
+    with Lab(2, mbit=20, shared=True) as lab:
+        lender = lend(tmp_path, "air", code, lab.hosts[0])
+        _, output = outcome(
+            "bench", "--code", code, "--parameters", "1B", "--tokens", 1, "--json", host=lab.hosts[1]
+        )
+        lender.interrupt()
+    result = json.loads(output[output.index("{\n") :])
+    assert len(result["measured"]["machines"]) == 2
+    assert result["measured"]["network"]["rate"] * 16e-6 == pytest.approx(20, rel=0.5)
+    assert not result["verdict"]["will_pay"]
+    assert "LoRA" in result["verdict"]["explanation"]
+
+
+def test_up_shows_a_code_with_which_others_join(tmp_path):
+    up = macfleet("up")
+    code = re.search(r"macfleet join (\S+)", up.wait_for_output("macfleet run"))[1]
+    lend(tmp_path, "air", code)
+    up.wait_for_output("1 machine: air (lent)")
+    assert [machine["role"] for machine in report("status", code)["machines"]] == ["lent"]
