@@ -101,6 +101,7 @@ def train(
         **{"strategy": "macfleet", "accelerator": "cpu", "max_epochs": -1, **quiet, **options}
     )
     trainer.fit(model, *loaders)
+    print("Ended as rank", trainer.global_rank)
     return {"weights": model.state_dict(), "epochs": trainer.current_epoch, "steps": trainer.global_step}
 
 
@@ -134,11 +135,11 @@ class Drill:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start(self, *indices: int, extras: Callable[[], list[L.Callback]] = list) -> None:
+    def start(self, *indices: int, extras: Callable[[], list[L.Callback]] = list, **own_env: object) -> None:
         for index in indices:
             cwd = self.folder / f"m{index}"
             cwd.mkdir(exist_ok=True)
-            env = {**member_env(index, self.nodes, self._code), **self._env}
+            env = {**member_env(index, self.nodes, self._code), **self._env, **own_env}
             host = self.lab.hosts[index] if self.lab else None
             machine = start(train, self.folder, self.model, extras, env=env, cwd=cwd, host=host)
             self.machines[index] = self._stack.enter_context(machine)

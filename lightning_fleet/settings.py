@@ -20,6 +20,7 @@ from lightning_fleet.invitation import Code
 MAX_NODES = 64
 COMPRESSIONS = ("auto", "none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")
 FILE, FILE_VARIABLE, SECTION, FILE_VERSION = "fleet.yaml", "MACFLEET_CONFIG", "fleet", 1
+API_KEY_VARIABLE = "MACFLEET_API_KEY"  # for `macfleet serve` alone
 _PREFIX = "MACFLEET_"
 
 
@@ -48,7 +49,7 @@ class Settings:
     balance: bool = True
     shares: tuple[float, ...] = ()
     split_batches: bool = False
-    lead: bool = False
+    lead: bool | None = None
     name: str = field(default_factory=_machine_name)
     peers: tuple[Endpoint, ...] = ()
     port: int = 0
@@ -60,7 +61,10 @@ class Settings:
         """Take each setting from `arguments`, else the environment, else fleet.yaml, else its default."""
         variables = {_PREFIX + key.upper(): key for key in _PARSERS}
         _refuse_unknown(arguments, _PARSERS)
-        _refuse_unknown((name for name in environ if name.startswith(_PREFIX)), [*variables, FILE_VARIABLE])
+        _refuse_unknown(
+            (name for name in environ if name.startswith(_PREFIX)),
+            [*variables, FILE_VARIABLE, API_KEY_VARIABLE],
+        )
         values = _from_file(_bare(environ.get(FILE_VARIABLE, "")))
         for variable, key in variables.items():
             if _is_given(arguments.get(key)):

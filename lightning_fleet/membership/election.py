@@ -91,9 +91,13 @@ class Membership:
         self.phase, self.view = Phase.STANDBY, None
 
     def get_ready(self) -> None:
-        """Ask for a place in the view, behind those already there, so that ranks stay as they are."""
+        """Ask for a place in the view, behind those already there, so that ranks stay as they are.
+
+        Only the founder takes its old place, because scripts save on rank 0 and its user expects the result.
+        """
         if self.phase is Phase.STANDBY:
-            self._arrival = 1 + max([self._arrival, *(peer.arrival for peer in self.peers.values())])
+            if not self.profile.founder:
+                self._arrival = 1 + max([self._arrival, *(peer.arrival for peer in self.peers.values())])
             self.phase = Phase.READY
 
     def tick(self, now: float) -> Outgoing:
@@ -135,7 +139,7 @@ class Membership:
         members = self._connected([peer for peer in waiting if self.peers[peer].follows == self.me])
         quiet = not running and now - self._last_newcomer >= QUIET_SECONDS
         is_enough = len(members) >= (self.wanted or self.profile.least)
-        if self._follows == self.me and is_enough and (self.wanted or quiet):
+        if self._follows == self.me and is_enough and (self.wanted or quiet) and not self.profile.guest:
             self._start(View(1, members))
         return None
 

@@ -42,8 +42,9 @@ class Fleet:
         self.me = self.mesh.me
         self.closed = False
         self.introducer = Introducer(self.mesh)
+        is_founder = settings.code is None if settings.lead is None else settings.lead
         profile = Profile(
-            settings.name, settings.nodes, fixed, founder=settings.lead or settings.code is None, least=least
+            settings.name, settings.nodes, fixed, is_founder, guest=settings.lead is False, least=least
         )
         self._state = Membership(self.me, profile, time.monotonic())
         self._changed = threading.Condition()

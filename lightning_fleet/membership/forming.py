@@ -32,6 +32,8 @@ def status(state: Membership, code: Code, mesh: Mesh) -> str:
     missing = (state.wanted or 0) - len(here)
     need = f"Waiting for {count(missing, 'more machine')}" if missing > 0 else "Looking for other machines"
     lines = [f"{need} with code {code.number}-... Here so far: {listing(map(mesh.name_of, here))}."]
+    if state.profile.guest and not any(state.peers[peer].profile.founder for peer in here[1:]):
+        lines.append("The machine that leads has not come yet.")
     for peer in sorted(state.reachable):
         name, heartbeat = mesh.name_of(peer), state.peers[peer]
         if heartbeat.profile.fixed != state.profile.fixed:

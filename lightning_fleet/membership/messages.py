@@ -38,6 +38,7 @@ class Profile(Struct, frozen=True):
     nodes: int | None = None
     fixed: bool = False  # keep the first view for good
     founder: bool = False  # it made the code, or owns the job
+    guest: bool = False  # it starts no fleet itself, but waits for the founder
     least: int = 1  # machines to start with, where `nodes` is not given
 
 

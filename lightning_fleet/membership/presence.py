@@ -15,7 +15,7 @@ from lightning_fleet import host
 from lightning_fleet.membership.messages import Message
 from lightning_fleet.net import Mesh, PeerId
 
-Role = Literal["watching", "lent", "busy", "owner", "waiting", "catching up", "training"]
+Role = Literal["watching", "lent", "busy", "owner", "waiting", "catching up", "training", "serving"]
 _CONDITION_SECONDS, _LINKS_SECONDS = 2.0, 30.0
 
 
@@ -50,6 +50,22 @@ class Progress(Struct, frozen=True):
     events: list[Event]
 
 
+class Model(Struct, frozen=True):
+    name: str
+    state: str
+    kind: str | None  # of its placement
+    parts: list[tuple[str, str]]  # a machine's name, and what it holds
+    tokens_per_second: float
+    running: int
+    waiting: int
+
+
+class Service(Struct, frozen=True):
+    weight_bytes: int
+    cached_requests: int
+    models: list[Model] = []  # only the head tells these
+
+
 class Way(Struct, frozen=True):
     peer: PeerId
     kind: str | None
@@ -75,6 +91,7 @@ class Presence(Struct, frozen=True, tag=True):
     ways: list[Way]
     progress: Progress | None
     wiring: Wiring | None
+    service: Service | None = None
 
 
 decode_signal: Callable[[bytes], Message | Ask | Presence] = msgspec.msgpack.Decoder(
@@ -95,6 +112,7 @@ class Introducer:
 
     def __init__(self, mesh: Mesh) -> None:
         self.progress: Callable[[], Progress | None] = lambda: None
+        self.service: Callable[[], Service | None] = lambda: None
         self._mesh = mesh
         self._began = time.monotonic()
         self._hardware: host.Hardware | None = None
@@ -117,7 +135,15 @@ class Introducer:
         ]
         progress, wiring = self.progress() if ask.progress else None, self._wiring if ask.wiring else None
         return Presence(
-            name, role, now - self._began, self._hardware, self._condition, ways, progress, wiring
+            name,
+            role,
+            now - self._began,
+            self._hardware,
+            self._condition,
+            ways,
+            progress,
+            wiring,
+            self.service(),
         )
 
     def _kind_of(self, interface: str) -> str | None:

@@ -62,6 +62,13 @@ def between(side, other):
     return one_way(side, other) | one_way(other, side)
 
 
+def test_guests_start_nothing_until_the_founder_comes():
+    room = Room("ab", nodes=2, guest=True).run(10)
+    assert room.view_of("ab") is None
+    room.add("z", nodes=3, founder=True)
+    assert room.run(1).view_of("abz") == "zab"
+
+
 def test_the_founder_leads_whatever_its_name():
     room = Room("ab", nodes=3)
     room.add("z", nodes=3, founder=True)

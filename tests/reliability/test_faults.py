@@ -56,6 +56,19 @@ def test_one_of_two_goes_on_alone_and_they_merge_again(tmp_path):
         assert_sound(drill, 1, machines=2)
 
 
+def test_the_machine_that_leads_is_rank_0_again_when_it_returns(tmp_path):
+    with Lab(3) as lab, Drill(tmp_path, lab, env=EXACT) as drill:
+        drill.start(2, MACFLEET_LEAD="on")
+        drill.start(0, 1, MACFLEET_LEAD="off")
+        drill.await_steps(1, members=3)
+        drill.machines[2].freeze()
+        drill.await_steps(1, members=2, count=20)
+        drill.machines[2].thaw()
+        drill.await_steps(2, members=3, count=20)
+        assert_sound(drill, 1, machines=3)
+        assert "Ended as rank 0" in drill.machines[2].output
+
+
 def test_fleets_that_started_apart_merge(tmp_path):
     with Lab(3) as lab, Drill(tmp_path, lab, nodes=2, env=EXACT) as drill:
         lab.partition([[0], [1, 2]])
