@@ -8,6 +8,7 @@ are kept and evaluated afterwards, and curves are smoothed over five evaluations
 """
 
 import argparse
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -49,7 +50,7 @@ SCENES = {
     ),
     "real": Scene(
         "2 hosts, shared 100 Mbit/s, real compute on one core each", 2, 100, True, 0.0,
-        {"macfleet": Contender("macfleet", 1400, 100)},
+        {"macfleet": Contender("macfleet", 1300, 100)},
     ),
 }  # fmt: skip
 
@@ -64,20 +65,24 @@ def train(index: int, who: Contender, hosts: int, seconds_per_sample: float, bat
     return recorder.evaluate(model, room.held_out_loss).smoothed() if who.every else recorder.run
 
 
-def paced(curve: harness.Run, timed: harness.Run) -> harness.Run:
+def paced(curve: harness.Run, *timed: harness.Run) -> harness.Run:
     """One run's learning at another's speed."""
-    seconds = timed.step_seconds(SKIPPED_STEPS)
+    seconds = statistics.fmean(run.step_seconds(SKIPPED_STEPS) for run in timed)
     return replace(curve, times=[seconds * (step + 1) for step in range(len(curve.times))])
 
 
 def race(scene: Scene, single: harness.Run, exact: harness.Run) -> dict[str, harness.Run]:
-    timing = Contender("alone", 30 if scene.seconds_per_sample else 300)
-    runs = {"One machine": paced(single, harness.alone(train, timing, 1, scene.seconds_per_sample))}
+    def time_alone() -> harness.Run:
+        return harness.alone(
+            train, Contender("alone", 15 if scene.seconds_per_sample else 200), 1, scene.seconds_per_sample
+        )
+
+    before, runs = time_alone(), {}
     for name, who in scene.contenders.items():
         with Lab(scene.hosts, mbit=scene.mbit, shared=scene.shared) as lab:
             run = harness.on_hosts(train, lab, who, scene.hosts, scene.seconds_per_sample)[0]
         runs[name] = run if who.every else paced(exact, run)
-    return runs
+    return {"One machine": paced(single, before, time_alone()), **runs}  # a processor's speed drifts
 
 
 def rows(runs: dict[str, harness.Run]) -> Iterator[list[str]]:

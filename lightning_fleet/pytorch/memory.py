@@ -25,8 +25,12 @@ class Capacity:
             return
         self._steps += 1
         each = max(1, _used(self._device) - self._before) / count
-        fits = count + int(_free(self._device) / _HEADROOM / each)
+        fits = count + int(free_bytes(self._device) / _HEADROOM / each)
         self.samples = min(fits, self.samples or fits)
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def _used(device: torch.device) -> int:
@@ -37,7 +41,7 @@ def _used(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
-def _free(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -31,6 +31,7 @@ _CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit":
 _INTERVAL_YIELD = {1: 1.0, 5: 0.64, 10: 0.64, 20: 0.57, 50: 0.3, 100: 0.15}
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
+_MERGE_COST = 25e-9  # seconds of one core for each value of a DiLoCo round, which passes over four arrays
 _LAST_BUCKET = 1 / 12  # the part of the traffic that starts only when the backward pass is over
 _CLOSE = 0.97  # a more exact plan is preferred while it keeps this much of the best one's gain
 _WORTH_A_CHANGE = 1.06
@@ -86,7 +87,7 @@ class Situation:
             exposed = max(transfer - self.overlap * self.compute, transfer * _LAST_BUCKET)
             return exposed + 2 * self.network.latency + coding / 2
         exposed = max(transfer - plan.delay * self.compute, 0.0)
-        return (exposed + self.network.latency + 3 * coding) / plan.sync_every
+        return (exposed + self.network.latency + self.values * _MERGE_COST) / plan.sync_every
 
     def gain(self, plan: Plan) -> float:
         """How many times sooner than its fastest member the fleet should reach a given loss."""
