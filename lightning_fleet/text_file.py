@@ -19,7 +19,13 @@ def read(path: Path, limit: int) -> str:
     if is_large or len(data) > limit:
         shown = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise SettingsError(f"{path} is over the limit of {shown}. Is it the right file?")
-    return re.sub(r"\r+\n|\r", "\n", _decode(data)).replace("\ufeff", "").rstrip("\x1a\0")
+    try:
+        return re.sub(r"\r+\n|\r", "\n", _decode(data)).replace("\ufeff", "").rstrip("\x1a\0")
+    except UnicodeDecodeError as error:
+        line = 1 + data.count(b"\n", 0, error.start)
+        raise SettingsError(
+            f"{path}, line {line}: this is not plain text in a known encoding. Save it as UTF-8."
+        ) from None
 
 
 def _decode(data: bytes) -> str:
@@ -34,4 +40,6 @@ def _decode(data: bytes) -> str:
         text = data.decode(errors="replace")
         # A few broken bytes among good UTF-8 must not turn all of it into Windows-1252.
         is_mostly_utf8 = len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")
-        return text if is_mostly_utf8 else data.decode("cp1252", "replace")
+        if is_mostly_utf8:
+            raise
+        return data.decode("cp1252")

@@ -16,6 +16,7 @@ from lightning_fleet import collectives
 from lightning_fleet.collectives import Group
 from lightning_fleet.jobs.verdict import Measurements, Speed
 from lightning_fleet.net import Bytes
+from lightning_fleet.pytorch.memory import best_device
 from lightning_fleet.settings import Settings
 from lightning_fleet.training import probe
 from lightning_fleet.training.loop import join
@@ -27,7 +28,7 @@ _ALLREDUCE_BYTES, _ALLREDUCE_SECONDS = 25_000_000, 1.0
 
 def measure_compute(name: str) -> Speed:
     """The forward and backward pass of one wide layer, in float32."""
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = best_device()
     width = 1024 if device.type == "cpu" else 4096
     weights, inputs = (
         torch.randn(rows, width, device=device, requires_grad=True) for rows in (width, width // 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import platform
 import re
 import shutil
 import tempfile
@@ -73,8 +74,11 @@ class Depot:
 
 
 def is_safe(path: str) -> bool:
-    """Whether the path stays inside its folder on every system."""
+    """Whether the path stays inside its folder, and names an ordinary file on this system."""
+    is_windows = platform.system() == "Windows"
     return len(path) < 1024 and not any(
-        not part.rstrip(". ") or re.search(r"[\\:\x00-\x1f]", part) or _DEVICE.fullmatch(part)
+        not part.rstrip(". ")
+        or re.search(r"[\\\x00-\x1f]", part)
+        or (is_windows and (":" in part or _DEVICE.fullmatch(part)))
         for part in path.split("/")
     )

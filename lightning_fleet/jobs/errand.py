@@ -9,7 +9,6 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import FleetError, PeerError
 from lightning_fleet.jobs import messages
 from lightning_fleet.jobs.lobby import Lobby
@@ -49,9 +48,6 @@ class Errand:
                 self._handle(messages.hear(self._lender, self._lender.patience))
         except PeerError:
             self._drop("has left.")
-        except OSError as error:
-            self._lender.send(THEM, "chunk")
-            self._drop(f"cannot be sent the project: {error}.")
         except FleetError:  # we have left
             self.stage = "out"
 
@@ -78,11 +74,10 @@ class Errand:
         files = [by_digest[digest] for digest in wanted if digest in by_digest]
         sent, total = 0, sum(file.size for file in files)
         for file in files:
-            with (self._project.root / file.path).open("rb") as opened:
-                while chunk := opened.read(CHUNK_BYTES):
-                    self._lender.send(THEM, "chunk", chunk)
-                    sent += len(chunk)
-                    self._on_sent(self.name, sent, total)
+            for chunk in self._project.chunks(file):
+                self._lender.send(THEM, "chunk", chunk)
+                sent += len(chunk)
+                self._on_sent(self.name, sent, total)
             self._lender.send(THEM, "chunk")
         log.info(f"{self.name} has agreed, and was sent {count(len(files), 'file')} ({size(total)}).")
 

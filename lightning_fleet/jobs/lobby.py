@@ -1,4 +1,4 @@
-"""A process that has the code and does not train: it lends its machine, owns a job, or watches."""
+"""A process that has the code and does not train: it lends its machine, owns a job, serves or watches."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class Lobby:
         self.code = settings.code or forming.own_code()
         self.role = role
         # Another name, or the job that runs beside it would be told apart from it by an id.
-        self.mesh = Mesh(
-            self.code, dataclasses.replace(settings, name=f"{settings.name[:50]} (macfleet)"), self
-        )
-        self._introducer = Introducer(self.mesh)
+        name = settings.name if role == "serving" else f"{settings.name[:50]} (macfleet)"
+        self.mesh = Mesh(self.code, dataclasses.replace(settings, name=name), self)
+        self.introducer = Introducer(self.mesh)
         self._heard: dict[PeerId, tuple[float, Presence]] = {}
+        self.roles_heard: set[Role] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -57,7 +57,7 @@ class Lobby:
             return {peer: each for peer, (when, each) in self._heard.items() if when > since}
 
     def own_presence(self) -> Presence:
-        return self._introducer.presence(Ask(), self.settings.name, self.role)
+        return self.introducer.presence(Ask(), self.settings.name, self.role)
 
     def survey(
         self, seconds: float, is_complete: Callable[[Presence], bool], **ask: bool
@@ -94,10 +94,11 @@ class Lobby:
         with contextlib.suppress(msgspec.DecodeError):  # a member's talk with other members is not for us
             message = decode_signal(payload)
             if isinstance(message, Ask):
-                self._introducer.answer(peer, message, self.settings.name, self.role)
+                self.introducer.answer(peer, message, self.settings.name, self.role)
             elif isinstance(message, Presence):
                 with self._lock:
                     self._heard[peer] = time.monotonic(), message
+                    self.roles_heard.add(message.role)
 
     def on_gone(self, peer: PeerId) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import sys
 import warnings
@@ -21,14 +22,18 @@ from lightning_fleet.errors import FleetError, SettingsError
 from lightning_fleet.jobs import texts
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.registration import NAME, load
+from lightning_fleet.terminal import log
 
 CHECKPOINT = "last.ckpt"
 
 
 class Adapted(LightningModule):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, rows: Tensor) -> None:
         super().__init__()
         self.recipe = recipe
+        data = hashlib.sha256(rows.numpy().data).hexdigest(), *rows.shape
+        lora = recipe.lora_rank, recipe.lora_alpha, *recipe.lora_targets
+        self._identity = [recipe.model, recipe.learning_rate, *data, *lora]
         self.strict_loading = False  # checkpoints hold the adapter alone
         base = AutoModelForCausalLM.from_pretrained(recipe.model)
         if recipe.max_length > (
@@ -39,7 +44,10 @@ class Adapted(LightningModule):
         config = LoraConfig(
             task_type="CAUSAL_LM", r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules=targets
         )
-        self.model = get_peft_model(base, config).train()
+        try:
+            self.model = get_peft_model(base, config).train()
+        except ValueError as error:
+            raise SettingsError(f"Cannot use lora_targets with {recipe.model}: {error}") from None
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss: Tensor = self.model(batch[0], labels=batch[0]).loss
@@ -58,26 +66,22 @@ class Adapted(LightningModule):
         checkpoint["state_dict"] = {
             name: each for name, each in checkpoint["state_dict"].items() if "lora_" in name
         }
-        checkpoint["adapter"] = self._identity()
+        checkpoint["adapter"] = self._identity
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get("adapter") != self._identity():
+        if checkpoint.get("adapter") != self._identity:
             raise SettingsError(
-                f"{self.recipe.output} holds a run with another model, data or LoRA setting. "
+                f"{self.recipe.output} holds a run with another model, data, learning rate or LoRA setting. "
                 "Choose another output, or delete that folder to start again."
             )
-
-    def _identity(self) -> list[Any]:
-        recipe = self.recipe
-        return [recipe.model, recipe.data, recipe.lora_rank, recipe.lora_alpha, list(recipe.lora_targets)]
 
 
 def read_data(recipe: Recipe) -> list[texts.Text]:
     if Path(recipe.data).is_file():
         return texts.read_texts(Path(recipe.data), recipe.text_field)
     name, _, configuration = recipe.data.partition(":")
-    records = load("datasets.load_dataset")(name, configuration or None, split="train")
     try:
+        records = load("datasets.load_dataset")(name, configuration or None, split="train")
         return [text for record in records if (text := texts.tidy(texts.text_of(record, recipe.text_field)))]
     except ValueError as error:
         raise SettingsError(f"In {recipe.data}, {error}") from None
@@ -108,7 +112,7 @@ def blocks(documents: list[texts.Text], recipe: Recipe) -> tuple[Tensor, Tensor]
 
 def fine_tune(recipe: Recipe) -> dict[str, Any]:
     train, held_out = (TensorDataset(rows) for rows in blocks(read_data(recipe), recipe))
-    module, output = Adapted(recipe), Path(recipe.output)
+    module, output = Adapted(recipe, train.tensors[0]), Path(recipe.output)
     saver = ModelCheckpoint(
         output, Path(CHECKPOINT).stem, every_n_train_steps=recipe.save_every, enable_version_counter=False
     )
@@ -133,6 +137,8 @@ def fine_tune(recipe: Recipe) -> dict[str, Any]:
         ckpt_path=last if last.exists() else None,
     )
     trainer.save_checkpoint(last)
+    if "train_loss" not in trainer.callback_metrics:
+        log.warning(f"{output} held a finished run. To train on, raise epochs or max_steps.")
     steps, [metrics] = trainer.global_step, trainer.validate(module, validation, verbose=False)
     result = {"steps": steps, "machines": trainer.world_size, "held_out_loss": metrics["held_out_loss"]}
     if trainer.is_global_zero or not (output / "adapter_config.json").exists():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Collection, Mapping
@@ -22,7 +23,8 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import count, listing, log
 
 _POLL_SECONDS = 0.25
-_LOOK_SECONDS = 3.0
+_LOOK_SECONDS, _JOIN_SECONDS = 3.0, 120.0
+_AT_WORK = ("training", "serving")
 _FINISH_SECONDS, _STOP_SECONDS = 20.0, 10.0
 
 
@@ -32,6 +34,7 @@ class Job:
     project: Project
     modules: Collection[str]  # that it imports
     variables: Mapping[str, str] = field(default_factory=dict)
+    own_variables: Mapping[str, str] = field(default_factory=dict)  # never sent to a lender
     least: int = 1  # machines, where `nodes` is not given
 
 
@@ -51,15 +54,17 @@ class Owner:
         """The exit code: that of the process here, or 1 if it failed elsewhere."""
         try:
             nodes = self._gather()
+            first = self._at("ready")  # a latecomer may fail for being late, which spoils nothing
             variables = {
                 **self._job.variables,
+                **self._job.own_variables,
                 **environment_for(self._lobby.settings, self._lobby.code, nodes, lead=True),
             }
             with Process(self._job.arguments, self._job.project.root, variables, is_shown=True) as process:
                 exit_code = self._attend(process, nodes)
             if not exit_code:
                 self._await_ends(_FINISH_SECONDS)
-            return exit_code or int(bool(self._at("failed")))
+            return exit_code or int(any(errand.stage == "failed" for errand in first))
         finally:
             for errand in self._errands.values():
                 errand.stop()
@@ -70,11 +75,11 @@ class Owner:
         wanted = lobby.settings.nodes or self._job.least
         while True:
             if rivals := [
-                each.name for each in lobby.presences().values() if each.role in ("owner", "training")
+                each.name for each in lobby.presences().values() if each.role in ("owner", *_AT_WORK)
             ]:
                 raise RendezvousError(
-                    f"A job is already running on this fleet ({listing(sorted(set(rivals)))}). Let "
-                    "it end first."
+                    f"A job is already running on this fleet ({listing(sorted(set(rivals)))}). "
+                    "Let it end first."
                 )
             self._invite()
             here, waited = 1 + len(self._at("ready")), time.monotonic() - began
@@ -101,16 +106,27 @@ class Owner:
         return " ".join([*sentences, *self._lobby.mesh.problems()])
 
     def _attend(self, process: Process, nodes: int) -> int:
-        has_formed = False
+        heard, warn_at = self._lobby.roles_heard, time.monotonic() + _JOIN_SECONDS
         while (exit_code := process.poll()) is None:
             self._invite()
             for errand in self._at("ready"):
                 errand.start(nodes)
-            has_formed |= any(each.role == "training" for each in self._lobby.presences().values())
+            has_formed = not heard.isdisjoint(_AT_WORK)
             if not has_formed and self._at("failed") and 1 + len(self._at("running")) < nodes:
                 raise FleetError("The job failed on another machine before the fleet had formed.")
-            time.sleep(_POLL_SECONDS if not has_formed else 4 * _POLL_SECONDS)
+            if time.monotonic() > warn_at:
+                warn_at = math.inf
+                self._warn_if_apart(nodes, "has not asked for a fleet yet")
+            time.sleep(4 * _POLL_SECONDS if has_formed else _POLL_SECONDS)
+        if not exit_code:
+            self._warn_if_apart(nodes, "never asked for a fleet")
         return exit_code
+
+    def _warn_if_apart(self, nodes: int, news: str) -> None:
+        if nodes > 1 and self._lobby.roles_heard.isdisjoint(("waiting", *_AT_WORK)):
+            log.warning(
+                f'The script {news}, so each machine runs it alone. A Trainer needs strategy="macfleet".'
+            )
 
     def _invite(self) -> None:
         self._lobby.ask()
@@ -129,16 +145,17 @@ class Owner:
 
 def run_locally(job: Job, settings: Settings, processes: int) -> int:
     """A fleet of its own on loopback. The first process has the terminal; the others show only failures."""
-    code, threads = (
-        Code.generate(),
-        os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // processes),
-    )
+    code = Code.generate()
+    threads = os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // processes)
     with ExitStack() as stack:
         running = {}
         for index in range(processes):
-            own = dataclasses.replace(settings, name=f"local{index}", interfaces=("loopback",), peers=())
+            own = dataclasses.replace(
+                settings, name=f"local{index}", interfaces=("loopback",), peers=(), port=0
+            )
             variables = {
                 **job.variables,
+                **({} if index else job.own_variables),
                 **environment_for(own, code, processes, lead=not index),
                 "OMP_NUM_THREADS": str(threads),
             }

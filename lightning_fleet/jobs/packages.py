@@ -57,7 +57,8 @@ def _imports_in(file: Path) -> Iterable[tuple[int, str]]:
 
 def versions_for(modules: Iterable[str]) -> dict[str, str]:
     owners = metadata.packages_distributions()
-    names = {_normal(owners[module][0]) for module in modules if module in owners} | {_OURS}
+    # The shortest name, because mlx also comes from mlx-cpu or mlx-metal, each for one platform only.
+    names = {min(map(_normal, owners[module]), key=len) for module in modules if module in owners} | {_OURS}
     if names & _STRICT - {_OURS}:
         names.add("torch")
     return {name: version for name in sorted({_PYTHON, *names}) if (version := _version(name))}

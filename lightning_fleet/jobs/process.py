@@ -25,8 +25,10 @@ _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 
 def environment_for(settings: Settings, code: Code, nodes: int, *, lead: bool = False) -> dict[str, str]:
     """How this machine reaches the fleet, whatever a project's fleet.yaml says. Its port is in use by us."""
-    own = {"code": code.reveal(), "nodes": nodes, "name": settings.name, "lead": lead, "port": 0}
-    own |= {"peers": ",".join(map(str, settings.peers)), "interfaces": ",".join(settings.interfaces)}
+    own = {"code": code.reveal(), "nodes": nodes, "name": settings.name, "lead": lead}
+    own["port"] = settings.port and (settings.port + 1) % 65536
+    for name, items in (("peers", settings.peers), ("interfaces", settings.interfaces)):
+        own[name] = ",".join(map(str, items)) or ","  # an empty variable would leave it to the file
     return {f"MACFLEET_{name.upper()}": str(value) for name, value in own.items()}
 
 
@@ -44,6 +46,8 @@ class Process:
     ) -> None:
         ignored = (*SHARED_VARIABLES, FILE_VARIABLE) if is_foreign else ()
         environment = {name: value for name, value in os.environ.items() if name not in ignored}
+        if not is_shown:  # on Windows, output to a file would be in the system's code page
+            environment["PYTHONIOENCODING"] = "utf-8"
         self._output = None if is_shown else tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._family: set[psutil.Process] = set()
         self._popen = subprocess.Popen(
@@ -58,12 +62,13 @@ class Process:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         try:
+            if kind is KeyboardInterrupt and self._output is None:  # it had the Ctrl-C too, and may be saving
+                self._wait_a_while()
             if self.poll() is None:
                 self._popen.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._popen.wait(_GRACE_SECONDS)
+                self._wait_a_while()
         finally:  # a second Ctrl-C cuts the grace short, and must leave nothing either
             self._popen.kill()
             for process in self._family:
@@ -72,6 +77,10 @@ class Process:
             self._popen.wait()
             if self._output is not None:
                 self._output.close()
+
+    def _wait_a_while(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_GRACE_SECONDS)
 
     def poll(self) -> int | None:
         """Its exit code. Its children are noted meanwhile, because orphans cannot be found afterwards."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import os
+import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from lightning_fleet import text_file
+from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.jobs.messages import File
 from lightning_fleet.terminal import listing, size
@@ -20,18 +22,25 @@ MAX_FILES = 10_000
 DEFAULT_MAX_BYTES = 200_000_000
 _SECRETS = (
     ".env .env.* *.env .envrc *.pem *.key *.p12 *.pfx *.keystore id_rsa* id_ecdsa* id_ed25519* .netrc .npmrc "
-    ".pypirc .git-credentials .ssh/ .aws/ .gnupg/ credentials credentials.* secrets/ secrets.* *.secret"
+    ".pypirc .git-credentials .ssh/ .aws/ .gnupg/ credentials credentials.* secrets/ secrets.* *.secret "
+    "kaggle.json token.json client_secret*.json service[-_]account*.json"
 )
 _CHECKPOINTS = "*.ckpt *.pt *.pth *.safetensors checkpoints/ checkpoint-*/ lightning_logs/ wandb/"
 _CLUTTER = ".git .hg/ __pycache__/ .*_cache/ .ipynb_checkpoints/ node_modules/ .ds_store"
+_PRIVATE = GitIgnoreSpec.from_lines(f"{_SECRETS} {_CLUTTER}".split())
 _LEFT_OUT = GitIgnoreSpec.from_lines(f"{_SECRETS} {_CHECKPOINTS} {_CLUTTER}".split())
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-@dataclass(frozen=True)
 class Project:
-    root: Path
-    files: list[File]
+    """The files as they were at the start, for a job may write to its folder and lenders may come later."""
+
+    def __init__(self, root: Path, paths: Sequence[Path] = ()) -> None:
+        self.root = root
+        self._copies = tempfile.SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115  # it has no name, so it goes with us
+        self._offsets: dict[bytes, int] = {}
+        self._reading = threading.Lock()
+        self.files = [self._add(path) for path in paths]
 
     @classmethod
     def of_folder(cls, root: Path, include: Sequence[Path], max_bytes: int = DEFAULT_MAX_BYTES) -> Project:
@@ -54,18 +63,35 @@ class Project:
                 total += sizes[path]
             if total > max_bytes or len(sizes) > MAX_FILES:  # before reading any, or looking further
                 raise SettingsError(_too_large(root, sizes, max_bytes))
-        return cls(root, [_describe(root, path) for path in sorted(sizes)])
+        return cls(root, sorted(sizes))
 
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
+    def chunks(self, file: File) -> Iterator[bytes]:
+        for done in range(0, file.size, CHUNK_BYTES):
+            with self._reading:
+                self._copies.seek(self._offsets[file.digest] + done)
+                chunk = self._copies.read(min(CHUNK_BYTES, file.size - done))
+            yield chunk
+
+    def _add(self, path: Path) -> File:
+        start, digest = self._copies.tell(), hashlib.sha256()
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                self._copies.write(chunk)
+                digest.update(chunk)
+        self._offsets[digest.digest()] = start
+        name, is_executable = path.relative_to(self.root).as_posix(), bool(path.stat().st_mode & 0o100)
+        return File(name, self._copies.tell() - start, digest.digest(), is_executable)
 
 
 def _chain(found: Iterator[Path], root: Path, include: Sequence[Path]) -> Iterator[Path]:
     for path in (Path(os.path.abspath(each)) for each in include):  # noqa: PTH100  # links stay where they are
         if not path.is_relative_to(root) or not path.exists():
             raise SettingsError(f"Cannot send {path}: it must exist, inside {root}. Move or link it there.")
-        yield from (each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
+        if not path.is_dir():
+            yield path
+        for each in path.rglob("*"):
+            if each.is_file() and not _PRIVATE.match_file(each.relative_to(path).as_posix().lower()):
+                yield each
     yield from found
 
 
@@ -107,7 +133,7 @@ def _is_left_out(path: Path, rules: Rules, root: Path) -> bool:
         inside = target.is_relative_to(root.resolve()) and target.relative_to(root.resolve()).as_posix()
         if not inside or _LEFT_OUT.match_file(inside.lower()):
             return True
-    if _LEFT_OUT.match_file(path.name.lower() + slash) and path.suffix != ".py":
+    if _LEFT_OUT.match_file(path.name.lower() + slash) or not path.name.isprintable():  # Finder's "Icon\r"
         return True
     if slash and ((path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()):
         return True
@@ -115,12 +141,6 @@ def _is_left_out(path: Path, rules: Rules, root: Path) -> bool:
         spec.check_file(path.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules)
     )
     return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _describe(root: Path, path: Path) -> File:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
-        return File(path.relative_to(root).as_posix(), file.tell(), digest, bool(path.stat().st_mode & 0o100))
 
 
 def _too_large(root: Path, sizes: dict[Path, int], max_bytes: int) -> str:

@@ -16,6 +16,7 @@ from lightning_fleet.terminal import listing, printable
 
 MAX_BYTES = 256 << 20
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_NOT_TEXT = (".xlsx", ".xls", ".pdf", ".docx", ".parquet", ".gz", ".zip")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 Text = str | list[dict[str, str]]  # a document, or the messages of a chat
@@ -23,8 +24,8 @@ Text = str | list[dict[str, str]]  # a document, or the messages of a chat
 
 def read_texts(path: Path, field: str) -> list[Text]:
     content, suffix = text_file.read(path, MAX_BYTES), path.suffix.lower()
-    if "\0" in content or suffix in (".xlsx", ".xls", ".pdf", ".docx", ".parquet", ".gz", ".zip"):
-        raise SettingsError(f"{path} is not text. Save it as one of {', '.join(SUFFIXES)}.")
+    if "\0" in content or content.startswith("{\\rtf") or suffix in _NOT_TEXT:
+        raise SettingsError(f"{path} is not plain text. Save it as one of {', '.join(SUFFIXES)}.")
     try:
         if suffix in (".csv", ".tsv"):
             texts = list(_from_table(content, field))
@@ -55,9 +56,12 @@ def text_of(record: Any, field: str) -> Text:
             raise ValueError(f"{field} must be text.")
         return "" if value is None else str(value)
     if isinstance(messages := values.get("messages"), list):
-        if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
-            raise ValueError("each of the messages needs a role and a content.")
-        return [{"role": str(each["role"]), "content": str(each["content"])} for each in messages]
+        try:
+            return [
+                {"role": str.strip(each["role"]), "content": str.strip(each["content"])} for each in messages
+            ]
+        except (KeyError, TypeError):
+            raise ValueError("each of the messages needs a role and a content, both as text.") from None
     raise ValueError(
         f"there is no {field!r} among {listing(map(str, record))}. Name the right one in text_field."
     )
@@ -75,15 +79,15 @@ def _from_json(content: str, field: str) -> Iterator[Text]:
     """Values one after another, however they are spread over lines. A list stands for its items."""
     decoder, position, line = json.JSONDecoder(strict=False), 0, 1
     while position < len(content):
-        if content[position].isspace() or content[position] == ",":
+        if content[position].isspace() or content[position] in ",[]":
             line, position = line + (content[position] == "\n"), position + 1
             continue
         try:
             value, end = decoder.raw_decode(content, position)
-            yield from [text_of(record, field) for record in (value if isinstance(value, list) else [value])]
+            yield text_of(value, field)
         except json.JSONDecodeError as error:
             # A record that is cut short is noticed only in the next.
-            is_one_line = content[position:].partition("\n")[0].strip() not in ("[", "{")
+            is_one_line = content[position:].partition("\n")[0].strip() != "{"
             raise _LineError(
                 line if is_one_line else error.lineno, f"this is not JSON ({error.msg})."
             ) from None
@@ -93,7 +97,7 @@ def _from_json(content: str, field: str) -> Iterator[Text]:
 
 
 def _from_table(content: str, field: str) -> Iterator[Text]:
-    lines = content.split("\n", _LINES_ABOVE_HEADER)
+    lines = content.split("\n")
     start, delimiter, header = _find_header(lines[:_LINES_ABOVE_HEADER], field)
     column = header.index(_plain(field))
     if header.count(_plain(field)) > 1:
@@ -102,18 +106,20 @@ def _from_table(content: str, field: str) -> Iterator[Text]:
     rows = csv.reader(
         io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, strict=True, skipinitialspace=True
     )
-    line = start + 2
+    line, width = start + 2, None
     try:
         for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
+            width = width or (
+                max(len(header), len(row)) if row else None
+            )  # some programs end every row with a delimiter
+            if any(cell.strip() for cell in row[len(header) :]) or (any(row) and len(row) > (width or 0)):
                 if len(header) > 1:
                     raise _LineError(
                         line, f"it has more cells than the header. Put quotes around text with {delimiter!r}."
                     )
-                row = [content.split("\n")[line - 1]]  # one column, so that was a comma in the text
-            if (
-                row[column : column + 1] and [_plain(cell) for cell in row] != header
-            ):  # joined files repeat it
+                row = [lines[line - 1]]  # one column, so that was a comma in the text
+            is_header = [_plain(cell) for cell in row] == header  # joined files repeat it
+            if len(row) > column and not is_header:
                 yield row[column]
             elif any(cell.strip() for cell in row) and len(row) <= column:
                 raise _LineError(

@@ -19,9 +19,10 @@ def paths(root, include=()):
 
 
 def test_secrets_environments_checkpoints_and_ignored_files_stay_here(tmp_path):
-    kept = ["credentials.py", "data/keep.csv", "src/.gitignore", "src/a.py", "train.py"]
+    kept = ["data/keep.csv", "src/.gitignore", "src/a.py", "train.py"]
     left = (
-        ".ENV id_rsa keys/tls.pem .aws/config env/pyvenv.cfg env/lib/x.py last.ckpt data/big.csv "
+        ".ENV credentials.py kaggle.json data/.env id_rsa keys/tls.pem .aws/config env/pyvenv.cfg "
+        "env/lib/x.py last.ckpt data/big.csv "
         "src/b.log src/out/c"
     )
     root = write(tmp_path / "repo/project", dict.fromkeys([*kept, *left.split()], ""))
@@ -31,6 +32,7 @@ def test_secrets_environments_checkpoints_and_ignored_files_stay_here(tmp_path):
     (tmp_path / "private").write_text("secret")
     (root / "outside").symlink_to(tmp_path / "private")
     (root / "disguised").symlink_to(root / "id_rsa")
+    (root / "Icon\r").touch()
     (root / "circle").symlink_to(root)
     assert paths(root) == kept
     assert set(paths(root, ["data", "last.ckpt"])) == {*kept, "data/big.csv", "last.ckpt"}
@@ -44,6 +46,12 @@ def test_too_much_is_refused_by_name_before_it_is_read(tmp_path):
         paths(tmp_path)
 
 
+def test_a_late_lender_gets_the_files_as_they_were_at_the_start(tmp_path):
+    project = Project.of_folder(write(tmp_path, {"a.log": "begun", "b": "x" * 3_000_000}), [])
+    write(tmp_path, {"a.log": "and grown"})
+    assert [b"".join(project.chunks(file)) for file in project.files] == [b"begun", b"x" * 3_000_000]
+
+
 def described(path, content=b""):
     return File(path, len(content), hashlib.sha256(content).digest(), is_executable=False)
 
@@ -51,7 +59,8 @@ def described(path, content=b""):
 @pytest.mark.parametrize(
     "path", ["../x", "/etc/x", "a/../../x", "a\\..\\x", "C:x", "", "a//b", ".. /x", "a/NUL.txt", "a\0"]
 )
-def test_no_file_can_land_outside_the_folder(path):
+def test_no_file_can_land_outside_the_folder(path, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Windows")
     with Depot() as depot, pytest.raises(ProtocolError, match="not allowed"):
         depot.missing([described(path)])
 
@@ -85,6 +94,10 @@ def test_the_packages_are_those_that_the_script_always_imports(tmp_path):
     versions = packages.versions_for(modules)
     assert versions.keys() == {"Python", "lightning-fleet", "numpy", "pyyaml"}
     assert packages.compare(versions) == (None, [])
+
+
+def test_mlx_is_asked_for_by_its_own_name_and_not_by_one_platforms_backend():
+    assert packages.versions_for(["mlx"]).keys() == {"Python", "lightning-fleet", "mlx"}
 
 
 def test_a_lender_names_what_to_install():

@@ -43,7 +43,15 @@ def test_it_reads_like_the_clean_file(tmp_path, name):
         ("a.jsonl", JSONL + '{"text": "cut\n{"text": "x"}\n', "line 3: this is not JSON"),
         ("a.jsonl", JSONL + '\n{"body": "x"}\n', "line 4: there is no 'text' among body"),
         ("a.txt", " \n", "has no text"),
-        ("a.xlsx", "PK", "is not text"),
+        ("a.xlsx", "PK", "is not plain text"),
+        ("a.rtf", "{\\rtf1 words}", "is not plain text"),
+        ("a.txt", "éèê\n".encode() + b"\xff", "line 2: .* Save it as UTF-8"),
+        ("a.csv", "id,text,label\n1,a,b\n3,one, two,\n", "line 3: it has more cells"),
+        (
+            "a.json",
+            '[\n{"text": "a"},\n{"messages": [{"role": "user", "content": null}]}]',
+            "line 3: each of",
+        ),
     ],
 )
 def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
