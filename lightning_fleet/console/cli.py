@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from lightning_fleet.console import fleet_commands, job_commands, machine_commands
+from lightning_fleet.console.serve_command import serve
 from lightning_fleet.errors import FleetError, SettingsError
 from lightning_fleet.terminal import show_messages
 
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lightning-fleet")
 def main() -> None:
-    """Train one model on the machines in a room.
+    """Train and serve models on the machines in a room.
 
     \b
     With the script:  macfleet run --nodes 3 train.py
@@ -44,6 +45,6 @@ def main() -> None:
     """
 
 
-for _command in (*fleet_commands.COMMANDS, *job_commands.COMMANDS, *machine_commands.COMMANDS):
+for _command in (*fleet_commands.COMMANDS, *job_commands.COMMANDS, *machine_commands.COMMANDS, serve):
     main.add_command(_command)
 main.add_command(machine_commands.doctor, "diagnose")

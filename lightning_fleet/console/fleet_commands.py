@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import time
 from typing import TYPE_CHECKING
 
 import click
 
-from lightning_fleet import pairing_file
+from lightning_fleet import pairing_file, web_server
 from lightning_fleet.console import options
 from lightning_fleet.errors import RendezvousError, SettingsError
 from lightning_fleet.invitation import Code
@@ -109,7 +110,7 @@ def status(code: str | None, watch: bool, web: bool, port: int, as_json: bool) -
     from lightning_fleet.console.snapshot import Watcher
     from lightning_fleet.jobs.lobby import Lobby
 
-    with Lobby(options.with_code(code), "watching") as lobby:
+    with Lobby(dataclasses.replace(options.with_code(code), port=0), "watching") as lobby:
         if not (watch or web):
             return _report(lobby, Watcher(lobby), as_json)
         with contextlib.suppress(KeyboardInterrupt):
@@ -150,8 +151,8 @@ def _watch(watcher: Watcher, as_json: bool) -> None:
 def _serve(watcher: Watcher, port: int) -> None:
     from lightning_fleet.console import web
 
-    listener = web.listen(port)
-    click.echo(f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}. Ctrl-C ends it.")
+    listener = web_server.listen("127.0.0.1", port)
+    click.echo(f"The dashboard is at {web_server.url(listener)}. Ctrl-C ends it.")
     web.serve(listener, watcher.look)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 import tempfile
@@ -13,20 +12,16 @@ import click
 import msgspec
 
 from lightning_fleet.console import options
+from lightning_fleet.console.launching import launch, require
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.registration import ACCELERATE_MARKER
-from lightning_fleet.settings import FILE_VARIABLE, MAX_NODES, Settings
+from lightning_fleet.settings import FILE_VARIABLE, Settings
 from lightning_fleet.terminal import printable, size
 
 if TYPE_CHECKING:
     from lightning_fleet.jobs.owner import Job
 
-_COUNT = click.IntRange(1, MAX_NODES)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_nodes = click.option(
-    "--nodes", "-n", type=_COUNT, help="Machines to wait for, this one included. [default: those lent now]"
-)
-_local = click.option("--local", type=_COUNT, help="Run so many processes on this machine instead.")
 _max_size = click.option(
     "--max-size", type=options.Quantity(), default="200MB", show_default=True, help="The most to send."
 )
@@ -34,8 +29,8 @@ _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@_nodes
-@_local
+@options.nodes
+@options.local
 @options.code_option
 @click.option(
     "--include",
@@ -65,16 +60,17 @@ def run(
 
     script = Path(os.path.abspath(script))  # noqa: PTH100  # a link stays where it is
     root = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
-    project = Project(root, []) if local else Project.of_folder(root, [script, *include], int(max_size))
+    project = Project(root) if local else Project.of_folder(root, [script, *include], int(max_size))
     modules = packages.imports_of(script)
-    variables = {} if modules & _LIGHTNING else {ACCELERATE_MARKER: "true"}  # as `accelerate launch` would
+    is_lightning = modules & _LIGHTNING and "accelerate" not in modules
+    variables = {} if is_lightning else {ACCELERATE_MARKER: "true"}  # as `accelerate launch` would
     job = Job([f"./{script.relative_to(root).as_posix()}", *arguments], project, modules, variables)
-    sys.exit(_launch(job, Settings.resolve(code=code, nodes=nodes), local))
+    sys.exit(launch(job, Settings.resolve(code=code, nodes=nodes), local))
 
 
 @click.command()
-@_nodes
-@_local
+@options.nodes
+@options.local
 @options.code_option
 @_max_size
 @click.argument("recipe", type=_FILE, required=False)
@@ -93,14 +89,14 @@ def train(
         os.environ.update({name: str(job.project.root / value) for name, value in job.variables.items()})
     settings = Settings.resolve(code=code, nodes=nodes)
     if recipe is None:
-        job = Job(["-m", "lightning_fleet.jobs.demo"], Project(Path.cwd(), []), ["lightning"])
+        job = Job(["-m", "lightning_fleet.jobs.demo"], Project(Path.cwd()), ["lightning"])
         local = local or (None if settings.code or settings.nodes else 3)
-    sys.exit(_launch(job, settings, local))
+    sys.exit(launch(job, settings, local))
 
 
 @click.command()
-@_nodes
-@_local
+@options.nodes
+@options.local
 @options.code_option
 @click.option(
     "--parameters", type=options.Quantity(), default="125M", show_default=True, help="The model's size."
@@ -134,11 +130,11 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="macfleet-") as folder:
         job = Job(
             ["-m", "lightning_fleet.jobs.bench", "figures.json"],
-            Project(Path(folder), []),
+            Project(Path(folder)),
             ["torch"],
             least=2,
         )
-        if exit_code := _launch(job, settings, local):
+        if exit_code := launch(job, settings, local):
             sys.exit(exit_code)
         measured = msgspec.json.decode(Path(folder, "figures.json").read_bytes(), type=Measurements)
     verdict = judge(measured, parameters, trainable or parameters, tokens)
@@ -169,10 +165,7 @@ def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
         texts.read_texts(data, recipe.text_field)
     else:
         modules.append("datasets")
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise SettingsError(
-            f'This needs {missing[0]}. In the clone of lightning-fleet, run `pip install ".[lora]"`.'
-        )
+    require("lora", *modules)
     if not is_local and any(
         Path(name).is_absolute() or ".." in Path(name).parts
         for name in (recipe.data, recipe.model, recipe.output)
@@ -181,25 +174,10 @@ def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
             f"Other machines cannot follow paths that lead out of {root}. Move or link them there."
         )
     project = (
-        Project(root, []) if is_local else Project.of_paths(root, [path, *recipe.local_paths(root)], max_size)
+        Project(root) if is_local else Project.of_paths(root, [path, *recipe.local_paths(root)], max_size)
     )
     variables = {FILE_VARIABLE: path.name} if recipe.has_fleet_section else {}
     return Job(["-m", "lightning_fleet.jobs.lora", path.name], project, modules, variables)
-
-
-def _launch(job: Job, settings: Settings, local: int | None) -> int:
-    from lightning_fleet.console.bars import sending_bars
-    from lightning_fleet.jobs.lobby import Lobby
-    from lightning_fleet.jobs.owner import Owner, run_locally
-
-    if local:
-        exit_code = run_locally(job, settings, local)
-    else:
-        with Lobby(settings, "owner") as lobby, sending_bars() as on_sent:
-            if settings.code is None:
-                click.echo(options.invitation(lobby.code), err=True)
-            exit_code = Owner(lobby, job, on_sent).run()
-    return exit_code if exit_code >= 0 else 128 - exit_code  # a signal, as shells report it
 
 
 COMMANDS = run, train, bench

@@ -69,7 +69,7 @@ def doctor(code: str | None, as_json: bool) -> None:
     from lightning_fleet.jobs.lobby import Lobby
     from lightning_fleet.membership.presence import read_wiring
 
-    settings, own = Settings.resolve(code=code), read_wiring()
+    settings, own = Settings.resolve(code=code, port=0), read_wiring()
     wirings = {
         frozenset(own.cables): (settings.name, own)
     }  # one for each machine, however many processes it has

@@ -11,7 +11,7 @@ import msgspec
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
-from lightning_fleet.settings import Settings
+from lightning_fleet.settings import MAX_NODES, Settings
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 code_argument = click.argument(
@@ -20,6 +20,11 @@ code_argument = click.argument(
 code_option = click.option(
     "--code", help="The fleet's code. [default: MACFLEET_CODE, else the saved pairing]"
 )
+_COUNT = click.IntRange(1, MAX_NODES)
+nodes = click.option(
+    "--nodes", "-n", type=_COUNT, help="Machines to wait for, this one included. [default: those lent now]"
+)
+local = click.option("--local", type=_COUNT, help="Run so many processes on this machine instead.")
 
 
 class Quantity(click.ParamType):  # type: ignore[type-arg]  # older releases take no argument

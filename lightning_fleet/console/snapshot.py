@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from lightning_fleet import host
 from lightning_fleet.jobs.lobby import Lobby
-from lightning_fleet.membership.presence import Event, Point, Presence, Progress, Worker
+from lightning_fleet.membership.presence import Event, Model, Point, Presence, Progress, Worker
 from lightning_fleet.net import PeerId
 from lightning_fleet.terminal import printable
 
@@ -27,6 +27,7 @@ class Machine(Struct, frozen=True):
     share: float | None
     compute_seconds: float | None
     wait_seconds: float | None
+    weight_bytes: int | None  # of the models that it serves
 
 
 class Link(Struct, frozen=True):
@@ -49,6 +50,7 @@ class Snapshot(Struct, frozen=True):
     machines: list[Machine]
     links: list[Link]
     job: Job | None
+    models: list[Model]
     warnings: list[str]
 
 
@@ -87,12 +89,19 @@ def build(presences: Mapping[PeerId, Presence], progress: Progress | None, probl
         for concern in host.concerns(host.Condition(**machine.condition))
     ]
     links = _links(shown, names, progress.bytes_per_second if progress else None)
-    return Snapshot(machines, links, _job(progress, machines) if progress else None, warnings + problems)
+    models = [_model(model) for each in shown.values() if each.service for model in each.service.models]
+    return Snapshot(
+        machines, links, _job(progress, machines) if progress else None, models, warnings + problems
+    )
 
 
 def _one_for_each_machine(presences: Mapping[PeerId, Presence]) -> dict[PeerId, Presence]:
     """A job's process speaks for the `join` or `run` that started it."""
-    in_job = {each.name for each in presences.values() if each.role in ("waiting", "catching up", "training")}
+    in_job = {
+        each.name
+        for each in presences.values()
+        if each.role in ("waiting", "catching up", "training", "serving")
+    }
     return {
         peer: each
         for peer, each in presences.items()
@@ -105,8 +114,19 @@ def _machine(name: str, presence: Presence, worker: Worker | None) -> Machine:
     system, chip = (text and printable(text, 80) for text in (given.system, given.chip))
     hardware = host.Hardware(system, chip, given.gpu_cores, given.cpu_cores, given.memory_bytes)
     health = worker.health if worker and worker.health is not None else host.health(presence.condition)
-    work = (worker.share, worker.compute_seconds, worker.wait_seconds) if worker else (None, None, None)
-    return Machine(name, presence.role, hardware, asdict(presence.condition), health, *work)
+    share, busy, idle = (
+        (worker.share, worker.compute_seconds, worker.wait_seconds) if worker else (None, None, None)
+    )
+    weight_bytes = presence.service.weight_bytes if presence.service else None
+    return Machine(
+        name, presence.role, hardware, asdict(presence.condition), health, share, busy, idle, weight_bytes
+    )
+
+
+def _model(model: Model) -> Model:
+    parts = [(printable(name, 63), printable(held)) for name, held in model.parts]
+    kind = model.kind and printable(model.kind)
+    return replace(model, name=printable(model.name), state=printable(model.state), kind=kind, parts=parts)
 
 
 def _links(

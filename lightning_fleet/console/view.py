@@ -16,6 +16,7 @@ from rich.text import Text
 from lightning_fleet import host
 from lightning_fleet.console import words
 from lightning_fleet.console.snapshot import Job, Link, Machine, Snapshot, Watcher
+from lightning_fleet.membership.presence import Model
 from lightning_fleet.terminal import count
 
 _LOOK_SECONDS, _PLAIN_PROGRESS_SECONDS = 1.0, 10.0
@@ -40,13 +41,18 @@ def picture(snapshot: Snapshot) -> RenderableType:
         parts += [
             Text(event.text, "yellow" if event.is_warning else "dim") for event in job.events[-_EVENTS_SHOWN:]
         ]
+    for model in snapshot.models:
+        parts += [Text(), Text(f"{_model(model)}: {_traffic(model)}", "bold"), *map(Text, _parts(model))]
     return Group(*parts, *(Text(warning, "yellow") for warning in snapshot.warnings))
 
 
 def lines(snapshot: Snapshot) -> list[str]:
     machines = ["  ".join(filter(None, _cells(machine))) for machine in snapshot.machines]
     job = [_progress(snapshot.job)] if snapshot.job else []
-    return [*machines, *map(_link, snapshot.links), *job, *snapshot.warnings]
+    models = [
+        line for model in snapshot.models for line in (f"{_model(model)}: {_traffic(model)}", *_parts(model))
+    ]
+    return [*machines, *map(_link, snapshot.links), *job, *models, *snapshot.warnings]
 
 
 class View:
@@ -87,6 +93,7 @@ class View:
         who = ", ".join(f"{machine.name} ({machine.role})" for machine in snapshot.machines)
         news = [f"{count(len(snapshot.machines), 'machine')}: {who}"] * bool(who) + snapshot.warnings
         news += [event.text for event in snapshot.job.events] if snapshot.job else []
+        news += map(_model, snapshot.models)
         for line in (line for line in news if line not in self._said):
             print(line, flush=True)
         self._said = set(news)
@@ -117,6 +124,18 @@ def _progress(job: Job) -> str:
     step = f"Step {job.step:,}" + (f" of {job.steps:,}" if job.steps else "")
     loss = "" if job.loss is None else f", loss {job.loss:.4g}"
     return f"{step}{loss}; {job.plan}." + (f" The others wait for {job.straggler}." if job.straggler else "")
+
+
+def _model(model: Model) -> str:
+    return f"{model.name} is {model.state}" + f" ({model.kind})" * bool(model.kind)
+
+
+def _traffic(model: Model) -> str:
+    return f"{model.tokens_per_second:.1f} tokens/s, {model.running} running, {model.waiting} waiting"
+
+
+def _parts(model: Model) -> list[str]:
+    return [f"  {name}: {held}" for name, held in model.parts]
 
 
 def _sparkline(values: list[float], width: int = 60) -> str:

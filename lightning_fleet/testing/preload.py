@@ -9,6 +9,7 @@ _MODULES = (
     "torch.utils.tensorboard",
     "zeroconf.asyncio",
     "pytest",
+    "peft",
     "lightning_fleet.codecs.rotated",
     "lightning_fleet.lightning",
     "lightning_fleet.pytorch.rendezvous",

@@ -8,14 +8,15 @@ import threading
 
 import pytest
 from aiohttp import web as aiohttp_web
+from msgspec.structs import replace
 from rich.console import Console
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
-from lightning_fleet import host
+from lightning_fleet import host, web_server
 from lightning_fleet.console import view, web
 from lightning_fleet.console.snapshot import build
-from lightning_fleet.membership.presence import Event, Point, Presence, Progress, Way, Worker
+from lightning_fleet.membership.presence import Event, Model, Point, Presence, Progress, Service, Way, Worker
 
 HOSTILE = "<img src=x onerror=alert(1)>[bold]\x1b[2J"
 SHOWN = "<img src=x onerror=alert(1)>[bold] [2J"
@@ -33,6 +34,8 @@ def snapshot():
         "j": presence("studio", "busy"),
         "w": presence("viewer", "watching"),
     }
+    model = Model(HOSTILE, "ready", "pipeline", [(HOSTILE, "layers 1-3")], 12.5, 2, 1)
+    presences["a"] = replace(presences["a"], service=Service(10, 2, [model]))
     workers = [Worker("a", "studio", 0.75, 1.0, 0.2, 0.1), Worker("b", HOSTILE, 0.25, 0.5, 0.3, 0.0)]
     history = [Point(step, 3 / step, {"studio": 0.75, HOSTILE: 0.25}) for step in (1, 2, 3)]
     return build(presences, Progress(3, 10, "exact", 1e6, workers, history, [Event(0.0, True, HOSTILE)]), [])
@@ -46,14 +49,16 @@ def test_the_terminal_shows_every_part_and_names_stay_text():
         assert "<-> studio: thunderbolt, 16,000 Mbit/s" in text
         assert f"On {SHOWN}, thermal pressure is heavy" in text
         assert "share 75%" in text
+        assert (
+            f"{SHOWN} is ready (pipeline): 12.5 tokens/s, 2 running, 1 waiting\n  {SHOWN}: layers 1-3" in text
+        )
         assert not any(word in text for word in ("\x1b", "viewer", "busy"))
 
 
 @pytest.fixture
 def port():
-    listener, loop = web.listen(0), asyncio.new_event_loop()
-    assert listener.getsockname()[0] == "127.0.0.1"
-    runner = aiohttp_web.AppRunner(web.application(listener.getsockname()[1], snapshot), shutdown_timeout=1)
+    listener, loop = web_server.listen("127.0.0.1", 0), asyncio.new_event_loop()
+    runner = aiohttp_web.AppRunner(web.application(snapshot), shutdown_timeout=1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(aiohttp_web.SockSite(runner, listener).start())
     thread = threading.Thread(target=loop.run_forever)
@@ -122,7 +127,10 @@ def test_the_page_draws_every_part_from_its_own_files_and_names_stay_text(port, 
     ]
     assert list(map(count, parts)) == [2, 1, 1, 2, 2, 0]
     assert "straggler" in browser.find_element("css selector", "#machines tr").text
-    assert all(SHOWN in browser.find_element("id", part).text for part in ("machines", "events", "warnings"))
+    assert all(
+        SHOWN in browser.find_element("id", part).text
+        for part in ("machines", "models", "events", "warnings")
+    )
     fetched = browser.execute_script("return performance.getEntriesByType('resource').map(each => each.name)")
     assert all(name.startswith(f"http://127.0.0.1:{port}/") for name in fetched)
     assert browser.get_log("browser") == []

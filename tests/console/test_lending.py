@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import urllib.request
 
 import psutil
 import pytest
@@ -90,6 +91,8 @@ def test_lent_machines_train_come_and_go_serve_a_second_job_and_keep_nothing(tmp
         exitcode, output = outcome("run", "--nodes", 3, "plain.py", host=lab.hosts[2], **owner)
         assert exitcode == 0
         assert "b has agreed, and was sent 1 file (0 B)" in output  # only `stop` is new
+        assert "never asked for a fleet" in output
+        assert "asked for a fleet" not in job.output
         for lender in (second, late):
             lender.interrupt()
         assert [lender.wait() for lender in (first, second, late)] == [0, 0, 0]
@@ -115,7 +118,11 @@ def test_ctrl_c_on_the_owner_ends_the_job_and_what_it_started(tmp_path, code):
     script = """
         import subprocess, sys, time
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
-        time.sleep(100)
+        try:
+            time.sleep(100)
+        except KeyboardInterrupt:
+            time.sleep(1)
+            print("saved")
     """
     lender = lend(tmp_path, "air", code)
     job = macfleet(
@@ -126,6 +133,7 @@ def test_ctrl_c_on_the_owner_ends_the_job_and_what_it_started(tmp_path, code):
     family = psutil.Process(lender.pid).children(recursive=True)
     job.interrupt()
     assert job.wait() == 130
+    assert "saved" in job.output
     lender.wait_for_output("The job was stopped. Waiting for the next.")
     assert len(family) == 2
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=2)[1])
@@ -179,3 +187,8 @@ def test_up_shows_a_code_with_which_others_join(tmp_path):
     lend(tmp_path, "air", code)
     up.wait_for_output("1 machine: air (lent)")
     assert [machine["role"] for machine in report("status", code)["machines"]] == ["lent"]
+    url = re.search(
+        r"(http://127\.0\.0\.1:\d+)\.", macfleet("status", code, "--web").wait_for_output("Ctrl-C")
+    )[1]
+    with urllib.request.urlopen(f"{url}/snapshot", timeout=30) as page:
+        assert json.load(page)["job"] is None

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from peft import AutoPeftModelForCausalLM
 from lightning_fleet.jobs import lora
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.testing import start
-from tests.console.parts import outcome
+from tests.console.parts import macfleet, outcome, report
 from tests.console.test_lending import lend
 from tests.models import GPT2, downloaded
+from tests.serving.parts import client_for, complete, greedy
 
 
 def held_out_losses(folder):
@@ -30,7 +32,7 @@ def held_out_losses(folder):
 
 
 @pytest.mark.timeout(500)
-def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter(tmp_path, code):
+def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_then_served(tmp_path, code):
     downloaded(GPT2)
     (project := tmp_path / "project").mkdir()
     lines = Path(argparse.__file__).read_text().splitlines()[100:300]
@@ -50,6 +52,31 @@ def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter(tmp_path, co
     assert result == {"steps": 6, "machines": 2, "held_out_loss": pytest.approx(after, rel=1e-3)}
     assert after < before
     assert (project / "adapter/last.ckpt").stat().st_size < 20e6
+
+    server = macfleet(
+        "serve",
+        GPT2,
+        "--adapter",
+        "adapter",
+        "--code",
+        code,
+        "-n",
+        2,
+        "--parallel",
+        "pipeline",
+        "--port",
+        0,
+        cwd=project,
+    )
+    expected = greedy(GPT2, "def parse(", 12, project / "adapter")
+    with client_for(
+        re.search(r"at (http\S+/v1)", server.wait_for_output("Ctrl-C ends that.", 200))[1]
+    ) as client:
+        assert complete(client, GPT2, "def parse(") == expected != greedy(GPT2, "def parse(", 12)
+    assert [len(model["parts"]) for model in report("status", code)["models"]] == [2]
+    server.interrupt()
+    assert server.wait() == 130
+    assert "Traceback" not in server.output
 
 
 def read_data_set():

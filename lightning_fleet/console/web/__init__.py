@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from lightning_fleet.console.snapshot import Snapshot
-from lightning_fleet.errors import SettingsError
+from lightning_fleet.web_server import is_from_this_machine
 
 _ASSETS = {
     "/": ("index.html", "text/html"),
@@ -25,37 +25,19 @@ _HEADERS = {
 }
 
 
-def listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise SettingsError(
-            f"Cannot serve the page on port {port}: {error.strerror}. Choose another --port."
-        ) from None
-
-
 def serve(listener: socket.socket, look: Callable[[], Snapshot]) -> None:
     """Until it is interrupted."""
-    web.run_app(
-        application(listener.getsockname()[1], look),
-        sock=listener,
-        print=None,
-        access_log=None,
-        shutdown_timeout=1,
-    )
+    web.run_app(application(look), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 
-def application(port: int, look: Callable[[], Snapshot]) -> web.Application:
-    hosts = {f"127.0.0.1:{port}", f"localhost:{port}"}
-
+def application(look: Callable[[], Snapshot]) -> web.Application:
     @web.middleware
     async def only_our_own_page(
         request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        host = request.headers.get("Host", "")
-        if host.lower() not in hosts or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+        if not is_from_this_machine(request):
             raise web.HTTPForbidden(
-                text=f"Open http://127.0.0.1:{port} on the machine that runs `macfleet status`."
+                text="Open the address that `macfleet status --web` printed, on its machine."
             )
         response = await handler(request)
         response.headers.update(_HEADERS)

@@ -115,14 +115,24 @@ function machineRows({ machines, job }) {
   });
 }
 
-function headline({ machines, job }) {
-  if (!job) return `${machines.length} machine${machines.length === 1 ? "" : "s"}, no job`;
+function modelRow({ name, state, kind, parts, tokens_per_second: rate, running, waiting }) {
+  const placement = [kind ?? "", ...parts.map(([machine, held]) => html("div", {}, `${machine}: ${held}`))];
+  const cells = [[name], [state], placement, [rate.toFixed(1)], [running], [waiting]];
+  return html("tr", {}, ...cells.map((cell) => html("td", {}, ...cell)));
+}
+
+function headline({ machines, job, models }) {
+  const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+  if (!job) return `${count(machines.length, "machine")}, ${models.length ? count(models.length, "model") : "no job"}`;
   const step = `Step ${job.step.toLocaleString()}${job.steps ? ` of ${job.steps.toLocaleString()}` : ""}`;
   return [step, job.loss !== null && `loss ${job.loss.toPrecision(4)}`, job.plan].filter(Boolean).join(" · ");
 }
 
 function draw(snapshot) {
-  const { job } = snapshot;
+  const { job, models } = snapshot;
+  for (const part of document.querySelectorAll(".serving")) part.hidden = !models.length;
+  for (const part of document.querySelectorAll(".training")) part.hidden = !job && models.length > 0;
+  fill("models", models.map(modelRow));
   fill("headline", [headline(snapshot)]);
   Object.assign(document.getElementById("progress"), { hidden: !job?.steps, max: job?.steps || 1, value: job?.step ?? 0 });
   fill("warnings", snapshot.warnings.map((text) => html("li", {}, text)));

@@ -1,0 +1,38 @@
+"""Starting a job from a command."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+import click
+
+from lightning_fleet.console import options
+from lightning_fleet.errors import SettingsError
+from lightning_fleet.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning_fleet.jobs.owner import Job
+
+
+def require(extra: str, *modules: str) -> list[str]:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise SettingsError(
+            f'This needs {missing[0]}. In the clone of lightning-fleet, run `pip install ".[{extra}]"`.'
+        )
+    return list(modules)
+
+
+def launch(job: Job, settings: Settings, local: int | None) -> int:
+    from lightning_fleet.console.bars import sending_bars
+    from lightning_fleet.jobs.lobby import Lobby
+    from lightning_fleet.jobs.owner import Owner, run_locally
+
+    if local:
+        exit_code = run_locally(job, settings, local)
+    else:
+        with Lobby(settings, "owner") as lobby, sending_bars() as on_sent:
+            if settings.code is None:
+                click.echo(options.invitation(lobby.code), err=True)
+            exit_code = Owner(lobby, job, on_sent).run()
+    return exit_code if exit_code >= 0 else 128 - exit_code  # a signal, as shells report it

@@ -1,0 +1,1 @@
+"""Serving language models from a fleet's pooled memory. Nothing that trains imports this."""

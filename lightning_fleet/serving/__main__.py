@@ -1,0 +1,3 @@
+from lightning_fleet.serving.process import main
+
+main()

@@ -1,0 +1,103 @@
+"""A shard with a process of its own, because MLX joins one group for life and cannot lose a member."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO, cast
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lightning_fleet import collectives
+from lightning_fleet.errors import FleetError
+from lightning_fleet.serving.manifest import laid_out
+from lightning_fleet.serving.messages import Load, Network, Step
+from lightning_fleet.serving.shard import Crew
+from lightning_fleet.serving.weights import Weights
+from lightning_fleet.terminal import printable
+
+_FILE_BYTES = 1 << 29  # bounds our memory while the part is written out
+
+
+class MLXShard:
+    """Each order is a line of JSON. An answer is a line with a number, then for a step so many logits."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.weight_bytes = 0
+        self._crew = crew
+        self._requests: set[int] = set()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "lightning_fleet.serving.mlx_engine.rank"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+        )
+        self._orders, self._answers = (
+            cast("IO[bytes]", self._process.stdin),
+            cast("IO[bytes]", self._process.stdout),
+        )
+
+    def open(self, load: Load, network: Network, weights: Weights) -> None:
+        with laid_out(load.manifest.files | network.files) as folder:
+            _write(weights, folder)
+            self._hear()  # it has imported MLX
+            collectives.barrier(self._crew.group)  # MLX soon gives up on a rank that is not there yet
+            variables, part = (
+                network.variables | {name: str(folder / name) for name in network.files},
+                load.part,
+            )
+            self._say(variables, str(folder), network.backend, load.dtype, part.start, part.stop, part.degree)
+            self.weight_bytes = self._hear()
+
+    @property
+    def cached_requests(self) -> int:
+        return len(self._requests)
+
+    def run(self, step: Step) -> Tensor | None:
+        self._crew.tell_others(step)
+        self._requests.add(step.request)
+        self._say(step.request, step.tokens)
+        length = 4 * self._hear()
+        if len(logits := self._answers.read(length)) < length:
+            raise self._failure()
+        return torch.frombuffer(bytearray(logits), dtype=torch.float32) if logits else None
+
+    def forget(self, request: int) -> None:
+        self._requests.discard(request)
+        self._say(request, None)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _say(self, *order: object) -> None:
+        with contextlib.suppress(OSError):  # listening will tell why
+            self._orders.write(json.dumps(order).encode() + b"\n")
+            self._orders.flush()
+
+    def _hear(self) -> int:
+        if not (line := self._answers.readline()):
+            raise self._failure()
+        return int(line)
+
+    def _failure(self) -> FleetError:
+        self._errors.seek(0)
+        last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return FleetError(f"MLX stopped. {printable(last, 600)}")
+
+
+def _write(weights: Weights, folder: Path) -> None:
+    batch: dict[str, Tensor] = {}
+    for number, (name, tensor) in enumerate(weights):
+        batch[name] = tensor
+        if sum(each.nbytes for each in batch.values()) > _FILE_BYTES:
+            safetensors.torch.save_file(batch, folder / f"model-{number}.safetensors")
+            batch = {}
+    safetensors.torch.save_file(batch, folder / "model.safetensors")

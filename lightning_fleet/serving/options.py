@@ -1,0 +1,38 @@
+"""What `macfleet serve` was asked for. It reaches the head's process alone, because it holds the API key."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+VARIABLE = "LIGHTNING_FLEET_SERVE"
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+Parallel = Literal["auto", "pipeline", "tensor"]
+Engine = Literal["torch", "mlx"]
+
+
+class Choice(Struct, frozen=True):
+    model: str  # a hub name or a folder
+    adapter: str | None = None
+    name: str | None = None  # for requests, if not the model's own
+
+    @property
+    def id(self) -> str:
+        return self.name or self.model
+
+
+class Options(Struct, frozen=True):
+    models: list[Choice] = []
+    dtype: Dtype = "auto"
+    parallel: Parallel = "auto"
+    engine: Engine = "torch"
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    max_context: int = 4096
+    max_running: int = 4
+    max_queue: int = 32
+    max_memory: float | None = None
+    dry_run: bool = False
+    as_json: bool = False

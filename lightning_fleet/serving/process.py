@@ -1,0 +1,116 @@
+"""What `macfleet serve` runs on each machine. The one that was given the options is the head."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+import msgspec
+import transformers
+from aiohttp import web
+from huggingface_hub.utils.tqdm import enable_progress_bars
+
+from lightning_fleet import web_server
+from lightning_fleet.errors import FleetError, PeerError, SettingsError
+from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.membership.presence import Service
+from lightning_fleet.serving import api
+from lightning_fleet.serving.deployment import Deployment
+from lightning_fleet.serving.head import Head
+from lightning_fleet.serving.line import serving_peers
+from lightning_fleet.serving.member import Member
+from lightning_fleet.serving.options import VARIABLE, Options
+from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import listing, log, printable, show_messages
+
+_ENDINGS = signal.SIGINT, signal.SIGTERM
+
+
+def main() -> None:
+    for number in _ENDINGS:
+        signal.signal(number, _interrupt_once)
+    show_messages()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    enable_progress_bars()  # which that turns off too
+    given = os.environ.pop(VARIABLE, None)
+    try:
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Lobby(Settings.resolve(), "serving") as lobby,
+            Member(lobby) as member,
+        ):
+            lobby.introducer.service = lambda: Service(*member.holdings.totals())
+            if given is None:
+                _follow(lobby, member)
+            else:
+                _lead(lobby, member, msgspec.json.decode(given, type=Options))
+    except (FleetError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SettingsError) else 1)
+
+
+def _interrupt_once(*_: object) -> None:
+    for number in _ENDINGS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _follow(lobby: Lobby, member: Member) -> None:
+    """Until it is dismissed, or the head stays away. One that is lent late may not know the head yet."""
+    deadline = time.monotonic() + lobby.settings.timeout
+    while not member.is_dismissed.wait(0.5):
+        others = serving_peers(lobby)[1:]
+        if member.head in others if member.head else others:
+            deadline = time.monotonic() + lobby.settings.timeout
+        elif time.monotonic() > deadline:
+            raise PeerError(f"The machine that serves has not answered for {lobby.settings.timeout:g} s.")
+
+
+def _lead(lobby: Lobby, member: Member, options: Options) -> None:
+    with contextlib.closing(Head(lobby, member, options)) as head:
+        lobby.introducer.service = lambda: Service(*member.holdings.totals(), head.status())
+        if options.dry_run:
+            head.await_machines()
+            plans = list(map(head.plan, options.models))
+            print(
+                json.dumps(list(map(_report, plans)), indent=2)
+                if options.as_json
+                else "\n".join(plan.explain() for plan in plans)
+            )
+        else:
+            _serve(head, options)
+
+
+def _serve(head: Head, options: Options) -> None:
+    with web_server.listen(options.host, options.port) as listener:
+        head.await_machines()
+        for choice in options.models:
+            head.load(choice)
+        address = f"{web_server.url(listener)}/v1"
+        if options.as_json:
+            print(json.dumps({"url": address, "models": list(head.models)}), flush=True)
+        log.info(f"Serving {printable(listing(head.models))} at {address}. Ctrl-C ends that.")
+        quietly: dict[str, Any] = {"print": None, "access_log": None, "handle_signals": False}
+        app = api.application(head, options.api_key)
+        web.run_app(app, sock=listener, shutdown_timeout=1, handler_cancellation=True, **quietly)
+
+
+def _report(plan: Deployment) -> dict[str, object]:
+    blueprint, placement = plan.blueprint, plan.placement
+    machines = [
+        {"name": each.name, "holds": part.describe(), "bytes": plan.memory[each.peer], "free": int(each.free)}
+        for each, part in zip(placement.machines, placement.parts, strict=True)
+    ]
+    report = {
+        "model": blueprint.name,
+        "dtype": blueprint.dtype,
+        "kind": placement.kind,
+        "reason": placement.reason,
+    }
+    return {**report, "machines": machines}

@@ -1,0 +1,130 @@
+"""The routes, through the official client, on a pipeline of two."""
+
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from tests.serving.parts import PROMPT, Fleet, client_for, complete, greedy, save_small
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+KEY = "a-key-of-some-length"
+
+
+def post(url, body, path="/completions", **headers):
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
+    connection.request("POST", f"/v1{path}", body if isinstance(body, bytes) else json.dumps(body), headers)
+    response = connection.getresponse()
+    status, error = response.status, json.loads(response.read()).get("error")
+    connection.close()
+    assert status == 200 or error.keys() == {"message", "type", "param", "code"}
+    return status, error and (error["code"] or error["param"])
+
+
+def check_answers(client, model):
+    whole = client.chat.completions.create(
+        model=model, messages=CHAT, temperature=0, max_completion_tokens=20
+    )
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
+        greedy(model, CHAT, 20),
+        "length",
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (
+        40,
+        20,
+        60,
+    )
+    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, CHAT[1]]
+    with client.chat.completions.stream(
+        model=model, messages=parts, temperature=0, max_tokens=20, stream_options={"include_usage": True}
+    ) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert (streamed.choices[0].message.content, streamed.usage) == (
+        whole.choices[0].message.content,
+        whole.usage,
+    )
+
+    text = complete(client, model, tokens=40)
+    stop = next(letter for letter in text[5:] if letter.isascii())
+    chunks = [
+        chunk.choices[0]
+        for chunk in client.completions.create(
+            model=model, prompt=PROMPT, temperature=0, max_tokens=40, stop=stop, stream=True
+        )
+    ]
+    assert ("".join(chunk.text for chunk in chunks), chunks[-1].finish_reason) == (
+        text.partition(stop)[0],
+        "stop",
+    )
+    assert complete(client, model, tokens=40, temperature=2, top_p=0) == text
+    with ThreadPoolExecutor() as pool:
+        first, again, other = pool.map(
+            lambda seed: complete(client, model, tokens=40, temperature=1, seed=seed), [1, 1, 2]
+        )
+    assert first == again != other
+
+
+def check_refusals(url, model):
+    good = {"model": model, "prompt": "x", "max_tokens": 1}
+    cases = [
+        (good | {"n": 1, "stop": None, "user": "me", "prompt": [[1, 2]]}, (200, None)),
+        (good | {"model": "absent"}, (404, "model_not_found")),
+        (good | {"prompt": "x" * 2048}, (400, "context_length_exceeded")),
+        (good | {"prompt": [999]}, (400, "prompt")),
+        (good | {"prompt": ["a", "b"]}, (400, "prompt")),
+        (good | {"temperature": 3}, (400, "temperature")),
+        (good | {"n": 2}, (400, "unsupported_parameter")),
+        (good | {"prompt": "\ud800"}, (400, None)),
+        ({"model": model}, (400, "prompt")),
+        (b"[" * 100_000, (400, None)),
+    ]
+    assert [post(url, body) for body, _ in cases] == [outcome for _, outcome in cases]
+    assert post(url, b"", **{"Content-Length": str(10**12)}) == (413, "request_too_large")
+    assert post(url, good, "/embeddings") == (404, None)
+    assert (
+        post(url, good, Origin="http://other.example")[0] == post(url, good, Host="rebound.example")[0] == 403
+    )
+
+
+def test_it_answers_and_refuses_as_openai_does_and_loads_and_unloads_meanwhile(tmp_path):
+    model, second = save_small(tmp_path / "llama"), save_small(tmp_path / "mamba", "mamba")
+    with Fleet(tmp_path, 2, model, parallel="pipeline") as fleet:
+        client = fleet.client
+        check_answers(client, model)
+        check_refusals(fleet.url, model)
+
+        client.post("/models", body={"model": second, "name": "team/other"}, cast_to=object)
+        assert [each.id for each in client.models.list()] == [model, client.models.retrieve("team/other").id]
+        for body, words in (
+            ({"model": model}, "served already"),
+            ({"model": str(tmp_path)}, "has no config.json"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=words):
+                client.post("/models", body=body, cast_to=object)
+        assert client.models.delete(model).deleted
+        assert complete(client, "team/other") == greedy(second, PROMPT, 12)
+        assert fleet.services()["m1"].weight_bytes == 0
+
+
+def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_its_cache(tmp_path):
+    model = save_small(tmp_path / "llama", max_position_embeddings=10**6)
+    options = {"api_key": KEY, "max_running": 1, "max_queue": 1, "max_context": 10**6}
+    with Fleet(tmp_path, 2, model, parallel="pipeline", **options) as fleet, ThreadPoolExecutor() as pool:
+        with pytest.raises(openai.AuthenticationError), client_for(fleet.url, "wrong") as stranger:
+            stranger.models.list()
+        fleet.machines[1].freeze()  # so that the first request stays where it is
+        connection = http.client.HTTPConnection(urlsplit(fleet.url).netloc)
+        endless = {"model": model, "prompt": "x", "max_tokens": 10**6, "temperature": 0}
+        connection.request("POST", "/v1/completions", json.dumps(endless), {"Authorization": f"Bearer {KEY}"})
+        fleet.machines[1].thaw()
+        fleet.services(until=lambda all_of: all(each.cached_requests == 1 for each in all_of.values()))
+        waiting = pool.submit(complete, fleet.client, model)
+        fleet.services(until=lambda all_of: all_of["m0"].models[0].waiting == 1)
+        with pytest.raises(openai.RateLimitError):
+            complete(fleet.client, model)
+        connection.close()
+        assert waiting.result() == greedy(model, PROMPT, 12)
+        assert fleet.services(until=lambda all_of: not any(each.cached_requests for each in all_of.values()))

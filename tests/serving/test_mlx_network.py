@@ -1,0 +1,59 @@
+"""MLX's configuration, against its documented formats. JACCL itself needs Macs with Thunderbolt 5."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from lightning_fleet import UnsupportedError, host
+from lightning_fleet.serving.messages import Sockets
+from lightning_fleet.serving.mlx_engine.network import networks
+
+NAMES = ["a", "b", "c"]
+
+
+def mesh():
+    """Machine a reaches b through its port en3, and so on."""
+
+    def machine(index, name):
+        cables = [
+            host.Cable(name + far, far + name, interface=f"en{2 + NAMES.index(far)}")
+            for far in NAMES
+            if far != name
+        ]
+        rdma = host.Rdma(True, "", tuple(f"rdma_{cable.interface}" for cable in cables))
+        return Sockets({far: f"10.{NAMES.index(far)}.0.{index}" for far in NAMES}, 5000 + index, rdma, cables)
+
+    return {name: machine(index, name) for index, name in enumerate(NAMES)}
+
+
+def test_a_ready_full_mesh_gets_jaccl():
+    for rank, network in enumerate(networks(NAMES, mesh())):
+        assert (network.backend, network.variables) == (
+            "jaccl",
+            {"MLX_RANK": str(rank), "MLX_JACCL_COORDINATOR": "10.2.0.0:5000"},
+        )
+        matrix = [
+            [None, "rdma_en3", "rdma_en4"],
+            ["rdma_en2", None, "rdma_en4"],
+            ["rdma_en2", "rdma_en3", None],
+        ]
+        assert json.loads(network.files["MLX_IBV_DEVICES"]) == matrix
+
+
+@pytest.mark.parametrize(
+    "flaw", [{"rdma": host.Rdma(False, "off", ("rdma_en2", "rdma_en4"))}, {"cables": mesh()["b"].cables[:1]}]
+)
+def test_one_flaw_means_the_ring(flaw):
+    network = networks(NAMES, mesh() | {"b": replace(mesh()["b"], **flaw)})[1]
+    assert (network.backend, network.variables) == ("ring", {"MLX_RANK": "1"})
+    assert json.loads(network.files["MLX_HOSTFILE"]) == [
+        ["10.2.0.0:5000"],
+        ["10.0.0.1:5001"],
+        ["10.1.0.2:5002"],
+    ]
+
+
+def test_a_path_without_ipv4_is_refused():
+    with pytest.raises(UnsupportedError, match="IPv4"):
+        networks(NAMES, mesh() | {"b": replace(mesh()["b"], addresses={"a": "fe80::1%en2"})})
