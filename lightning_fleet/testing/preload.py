@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 
 _MODULES = (
     "numpy.random",
@@ -19,6 +20,10 @@ _MODULES = (
 for _name in _MODULES:
     with contextlib.suppress(ImportError):
         importlib.import_module(_name)
+
+# Accelerate is patched or not as it is imported, by the child's own environment, so each imports it afresh.
+for _name in [name for name in sys.modules if name.partition(".")[0] == "accelerate"]:
+    del sys.modules[_name]
 
 # numba sets itself up when it loads its first kernel, which takes longer than the loading.
 importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()

@@ -213,7 +213,7 @@ def on_a_mac(index):
         accelerator = Accelerator(device_placement=False)
     with (
         mock.patch("lightning_fleet.pytorch.memory._used", return_value=0),
-        mock.patch("lightning_fleet.pytorch.memory._free", return_value=1 << 30),
+        mock.patch("lightning_fleet.pytorch.memory.free_bytes", return_value=1 << 30),
     ):
         model, optimizer, data = prepare(accelerator, loader(4, 32), seed=index)
         rows = []

@@ -133,7 +133,7 @@ def lose_one_with_little_memory(index):
     module = Doomed(0.0)
     if index == 0:  # each sample keeps 1 kB, and there is room for two more than it began with
         memory._used = lambda device: 1000 * sum(map(len, module.taken))
-        memory._free = lambda device: 2000 * memory._HEADROOM
+        memory.free_bytes = lambda device: 2000 * memory._HEADROOM
     trainer(max_epochs=1).fit(module, loader(16, 960))
     return module.taken
 
