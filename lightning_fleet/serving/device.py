@@ -10,7 +10,7 @@ import torch
 from lightning_fleet.pytorch.memory import free_bytes
 
 _HEADROOM = 0.85  # activations, and the user's other programs
-_PROBE_SIDE, _PROBE_TURNS = 4096, 8  # 64 MiB, more than a processor's cache
+_PROBE_SIDE, _PROBE_TURNS = 4096, 24  # 64 MiB, more than a processor's cache
 
 
 def usable_bytes(device: torch.device) -> int:

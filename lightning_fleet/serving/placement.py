@@ -11,6 +11,8 @@ from lightning_fleet.errors import FleetError, SettingsError
 from lightning_fleet.serving.options import Parallel
 from lightning_fleet.terminal import count, listing, size
 
+_LAUNCH_SECONDS = 0.5e-3  # for Python to start a layer's few dozen kernels, whatever their size
+
 
 class NoRoomError(FleetError):
     """A model does not fit the machines that are here."""
@@ -60,9 +62,10 @@ class Part(Struct, frozen=True):
         layer = bulk.layer // self.degree + bulk.cache // (self.degree if bulk.cuts_cache else 1)
         return len(self.span) * layer + bulk.common + self.has_ends * bulk.ends
 
-    def reading(self, bulk: Bulk) -> float:
-        """The bytes that it reads for one token."""
-        return len(self.span) * bulk.layer / self.degree + self.has_ends * bulk.output
+    def seconds(self, bulk: Bulk, machine: Machine) -> float:
+        """For one token, which is mostly the reading of the weights."""
+        reading = len(self.span) * bulk.layer / self.degree + self.has_ends * bulk.output
+        return reading / machine.speed + len(self.span) * _LAUNCH_SECONDS
 
     def describe(self) -> str:
         layers = f"layers {self.start + 1}-{self.stop}" if len(self.span) > 1 else f"layer {self.stop}"
@@ -140,8 +143,7 @@ def _quicker(bulk: Bulk, crew: Sequence[Machine]) -> Placement | None:
 def token_seconds(bulk: Bulk, placement: Placement) -> float:
     """For one stream. A pipeline's stages take turns; tensor parts work at once, and meet twice a layer."""
     seconds = [
-        part.reading(bulk) / machine.speed
-        for machine, part in zip(placement.machines, placement.parts, strict=True)
+        part.seconds(bulk, machine) for machine, part in zip(placement.machines, placement.parts, strict=True)
     ]
     round_trip = max(machine.round_trip for machine in placement.machines)
     if placement.kind == "tensor":
@@ -164,7 +166,7 @@ def _pipeline(bulk: Bulk, crew: Sequence[Machine], reason: str) -> Placement | N
         roomy = [part for part in grown if part.memory(bulk) <= crew[part.rank].free]
         if not roomy or Part(0, 0, 0).memory(bulk) > crew[0].free:
             return None
-        counts[min(roomy, key=lambda part: part.reading(bulk) / crew[part.rank].speed).rank] += 1
+        counts[min(roomy, key=lambda part: part.seconds(bulk, crew[part.rank])).rank] += 1
     used = [index for index, held in enumerate(counts) if held or index == 0]
     parts = [Part(rank, sum(counts[:index]), sum(counts[: index + 1])) for rank, index in enumerate(used)]
     return Placement(

@@ -46,13 +46,13 @@ def test_auto_cuts_layers_only_where_latency_allows():
     slow, quick = (place(BULK, machines(16, 16, round_trip=seconds), "auto") for seconds in (0.005, 0.0002))
     assert (slow.kind, quick.kind) == ("pipeline", "tensor")
     assert (
-        "At a round trip of 5.0 ms, a token should take 175 ms by pipeline and 410 ms by tensor."
+        "At a round trip of 5.0 ms, a token should take 191 ms by pipeline and 426 ms by tensor."
         in slow.reason
     )
 
 
 def test_a_pipeline_follows_speed_as_far_as_memory_allows():
-    assert layers(place(BULK, machines(30, 30, speeds=[1, 3]), "pipeline")) == {"m0": 6, "m1": 26}
+    assert layers(place(BULK, machines(30, 30, speeds=[1, 3]), "pipeline")) == {"m0": 8, "m1": 24}
     assert layers(place(BULK, machines(30, 6, speeds=[1, 3]), "pipeline")) == {"m0": 22, "m1": 10}
 
 

@@ -79,10 +79,21 @@ class _PipelinePart(_Split):
         receive = functools.partial(self._receive, step.request)
         if step.is_returning:
             return self._stage.finish(receive)
-        hidden = self._stage.advance(step, receive if self._rank else lambda embedded: embedded)
         following = (self._rank + 1) % self._size
+        pass_on = functools.partial(self._crew.tell, following, replace(step, is_returning=not following))
+        # With no other request to work on, the next rank may as well make its masks while we compute.
+        is_alone = self._caches.keys() <= {step.request}
+
+        def enter(embedded: Tensor) -> Tensor:
+            hidden = receive(embedded) if self._rank else embedded
+            if is_alone:
+                pass_on()
+            return hidden
+
+        hidden = self._stage.advance(step, enter)
         self._group.send([hidden if following else hidden[:, -1:]], following, step.request).wait()
-        self._crew.tell(following, replace(step, is_returning=not following))
+        if not is_alone:
+            pass_on()
         return None
 
     def _receive(self, request: int, like: Tensor) -> Tensor:
