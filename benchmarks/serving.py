@@ -16,7 +16,7 @@ from lightning_fleet.testing import Lab
 from tests.models import GPT2, SMOL, downloaded
 from tests.serving.parts import Fleet, save_small
 
-TOKENS, TURNS = 48, 3
+TOKENS = 32
 PROMPT = "1, 2, 3,"
 # SmolLM2 has three heads of keys, which two hosts cannot share, so tensor parallelism gets a random model.
 RANDOM_LLAMA = {
@@ -41,7 +41,9 @@ def tokens_per_second(fleet: Fleet, lab: Lab, streams: int) -> float:
         return sum(pool.map(stream, range(streams))) / (time.perf_counter() - began)
 
 
-def compare(title: str, model: str, setups: dict[str, tuple[int, str, float]], folder: Path) -> None:
+def compare(
+    title: str, model: str, setups: dict[str, tuple[int, str, float]], folder: Path, times: int
+) -> None:
     """A setup is hosts, the kind of parallelism and a round trip in ms. The first is the yardstick."""
     with contextlib.ExitStack() as stack:
         fleets, held = {}, {}
@@ -60,13 +62,15 @@ def compare(title: str, model: str, setups: dict[str, tuple[int, str, float]], f
                 for streams in (1, 4)
                 for name in setups
             }
-            for _ in range(TURNS)
+            for _ in range(times)
         ]
     alone = next(iter(setups))
 
     def cell(name: str, streams: int) -> str:
-        rate, yardstick = (statistics.median(turn[each, streams] for turn in turns) for each in (name, alone))
-        return f"{rate:.1f} ({rate / yardstick:.2f}x)"
+        rate = statistics.median(turn[name, streams] for turn in turns)
+        ratios = [turn[name, streams] / turn[alone, streams] for turn in turns]
+        gain = f" ({statistics.median(ratios):.2f}x; {min(ratios):.2f} to {max(ratios):.2f})"
+        return f"{rate:.1f}" + gain * (name != alone)
 
     rows = [[name, cell(name, 1), cell(name, 4), f"{held[name] / held[alone]:.0%}"] for name in setups]
     harness.print_table(
@@ -82,7 +86,11 @@ def main() -> None:
         for model in (SMOL, GPT2) if "pipeline" in tables else ():
             downloaded(model)
             compare(
-                model.partition("/")[2], model, alone | {"Pipeline on two": (2, "pipeline", 0.0)}, Path(name)
+                model.partition("/")[2],
+                model,
+                alone | {"Pipeline on two": (2, "pipeline", 0.0)},
+                Path(name),
+                7,
             )
         if "tensor" in tables:
             model = save_small(Path(name, "llama"), **RANDOM_LLAMA)
@@ -91,7 +99,7 @@ def main() -> None:
                 for text, delay in (("no added delay", 0.0), ("9 ms round trip", 9.0))
                 for way in ("pipeline", "tensor")
             }
-            compare("A random Llama of 8 layers", model, alone | ways, Path(name))
+            compare("A random Llama of 8 layers", model, alone | ways, Path(name), 3)
 
 
 if __name__ == "__main__":

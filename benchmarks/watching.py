@@ -12,20 +12,22 @@ from benchmarks import harness, room
 from lightning_fleet.testing import Lab, fresh_code, results, start_command, start_fleet
 
 TURNS, TURN_SECONDS, SETTLING_SECONDS = 4, 8.0, 2.0
+# A change of plan would swamp the difference. This plan fills the channel, so any other traffic shows.
+FIXED_PLAN = {"MACFLEET_COMPRESSION": "2bit", "MACFLEET_SYNC_EVERY": "1"}
 
 
 def train(index: int) -> list[float]:
     recorder = harness.Recorder()
     harness.trainer(
         "macfleet",
-        max_steps=round(2 * TURNS * (TURN_SECONDS + SETTLING_SECONDS) / 0.24),
+        max_steps=round(2 * TURNS * (TURN_SECONDS + SETTLING_SECONDS) / 0.28),
         callbacks=[recorder],
     ).fit(room.RoomJob(), room.train_loader())
     return [recorder.began + seconds for seconds in recorder.run.times]
 
 
 def main() -> None:
-    env, periods = {"MACFLEET_CODE": fresh_code()}, {False: [], True: []}
+    env, periods = {"MACFLEET_CODE": fresh_code()} | FIXED_PLAN, {False: [], True: []}
 
     def period(is_watched: bool) -> None:
         time.sleep(SETTLING_SECONDS)
