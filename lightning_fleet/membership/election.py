@@ -8,6 +8,7 @@ the same view, and the journal decides whose state counts.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from itertools import combinations
 
 from lightning_fleet.membership.gossip import HEARTBEAT_SECONDS, Liveness
@@ -49,6 +50,7 @@ class Membership:
         self._follows = me
         self._view_number = 0
         self._departures_in_view = 0
+        self._shortfall: tuple[View, frozenset[PeerId]] | None = None
         self._astray_since: dict[PeerId, float] = {}
         self._early_since: dict[PeerId, float] = {}
         self._last_newcomer = now
@@ -99,6 +101,10 @@ class Membership:
             if not self.profile.founder:
                 self._arrival = 1 + max([self._arrival, *(peer.arrival for peer in self.peers.values())])
             self.phase = Phase.READY
+
+    def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
+        """`view` has no quorum, although those in `waiting` were counted."""
+        self._shortfall = view, frozenset(waiting)
 
     def tick(self, now: float) -> Outgoing:
         self.liveness.advance(now)
@@ -172,10 +178,17 @@ class Membership:
             beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number
             for beat in heartbeats
         )
-        # A goodbye from outside the view can give it a quorum, which only a new view would find out.
-        if members != current or outbid or len(self.departed) > self._departures_in_view:
+        if members != current or outbid or self._may_have_gained_a_quorum():
             highest = max([self._view_number, *(beat.view_number for beat in self.peers.values())])
             self._install(View(highest + 1, members))
+
+    def _may_have_gained_a_quorum(self) -> bool:
+        """From outside the view, by a goodbye or a machine that stands by. Only a new view would find out."""
+        if len(self.departed) > self._departures_in_view:
+            return True
+        if self._shortfall is None or self._shortfall[0] != self.view:
+            return False
+        return not self._shortfall[1].issuperset(self.in_phase(Phase.STANDBY))
 
     def _is_early(self, peer: PeerId, members: tuple[PeerId, ...], now: float) -> bool:
         """Whether taking the peer now would break up its own view, whose other members are on their way."""

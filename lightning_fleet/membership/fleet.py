@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -140,6 +140,9 @@ class Fleet:
 
     def get_ready(self) -> None:
         self._update(self._state.get_ready)
+
+    def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
+        self._update(lambda: self._state.note_shortfall(view, waiting))
 
     def wait_for(self, condition: Callable[[], T], timeout: float) -> T:
         """The first true value of `condition`, which is tried at each change, or its last one."""

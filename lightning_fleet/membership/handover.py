@@ -31,9 +31,11 @@ class Outcome:
 Conversation = Generator[Send | Receive, Standing | Entry | None, Outcome]
 
 
-def hand_over(me: PeerId, view: View, journal: Journal, departed: Collection[PeerId]) -> Conversation:
+def hand_over(
+    me: PeerId, view: View, journal: Journal, departed: Collection[PeerId], waiting: Collection[PeerId] = ()
+) -> Conversation:
     """Bring the members of `view` to one position. It may be abandoned at any point."""
-    mine = journal.standing(departed)
+    mine = journal.standing(departed, waiting)
     for peer in view.members:
         if peer != me:
             yield Send(peer, mine)

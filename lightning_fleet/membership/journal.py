@@ -60,6 +60,7 @@ class Standing(Struct, frozen=True):
     previous: Position | None  # where a member may be and still get the last entry from this one
     electorate: tuple[PeerId, ...]
     departed: frozenset[PeerId]
+    waiting: frozenset[PeerId]  # in reach, but outside the view until they are given the state
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,18 @@ class NoQuorum:
 
 
 def decide(standings: Mapping[PeerId, Standing]) -> Verdict | NoQuorum:
-    """Go on with the history that has trained on most samples, if half of some electorate is here."""
+    """Go on with the history that has trained on most samples, if half of some electorate is here.
+
+    Machines that wait for the state count as here, because they can get it only if we go on.
+    """
+    here = frozenset(standings).union(*(standing.waiting for standing in standings.values()))
     departed = frozenset[PeerId]().union(*(standing.departed for standing in standings.values()))
 
     def missing(standing: Standing) -> tuple[PeerId, ...]:
-        return tuple(peer for peer in standing.electorate if peer not in standings and peer not in departed)
+        return tuple(peer for peer in standing.electorate if peer not in here and peer not in departed)
 
     def has_quorum(standing: Standing) -> bool:
-        present = sum(peer in standings for peer in standing.electorate)
+        present = sum(peer in here for peer in standing.electorate)
         return bool(standing.electorate) and present >= len(missing(standing))
 
     def merit(peer: PeerId) -> tuple[int, int]:
@@ -121,8 +126,9 @@ class Journal:
         if reached == self.position:
             self.kept = {}
 
-    def standing(self, departed: Collection[PeerId]) -> Standing:
-        return Standing(self.position, next(iter(self.kept), None), self.electorate, frozenset(departed))
+    def standing(self, departed: Collection[PeerId], waiting: Collection[PeerId] = ()) -> Standing:
+        previous = next(iter(self.kept), None)
+        return Standing(self.position, previous, self.electorate, frozenset(departed), frozenset(waiting))
 
     def last_entry(self) -> Entry:
         return next(iter(self.kept.values()))

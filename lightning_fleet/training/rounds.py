@@ -246,13 +246,16 @@ class Rounds:
         )
 
     def _hand_over(self, view: View, group: Group) -> Outcome:
-        conversation = hand_over(self.me, view, self.journal, self.fleet.departed())
+        waiting = self.fleet.peers(Phase.STANDBY)
+        conversation = hand_over(self.me, view, self.journal, self.fleet.departed(), waiting)
         reply: Standing | Entry | None = None
         while True:
             try:
                 request = conversation.send(reply)
             except StopIteration as end:
                 outcome: Outcome = end.value
+                if isinstance(outcome.decision, NoQuorum):
+                    self.fleet.note_shortfall(view, waiting)
                 return outcome
             rank, reply = view.members.index(request.peer), None
             if isinstance(request, Send) and isinstance(request.item, Entry):

@@ -88,6 +88,13 @@ def test_one_of_four_goes_on_only_if_the_others_said_goodbye(kind, goes_on):
     assert (trainers[3].journal.position.rounds > before + 1) == goes_on
 
 
+@pytest.mark.parametrize("seed", [6005, 7735, 8152])
+def test_machines_that_wait_for_a_winner_that_has_gone_count_towards_the_half(seed):
+    report = simulate(Schedule.draw(seed))
+    assert report.violation is None
+    assert report.recovery_seconds is not None
+
+
 # Each of these breaks one rule, which the simulator must notice.
 
 

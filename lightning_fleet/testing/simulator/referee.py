@@ -40,17 +40,22 @@ class Referee:
         self.trace = hashlib.blake2b(digest_size=16)
         self._clock = clock
         self._electorates: defaultdict[str, list[tuple[PeerId, ...]]] = defaultdict(list)
+        self._present: defaultdict[str, set[PeerId]] = defaultdict(set)
         self._trained = {Position(): 0}  # a bit for each sample
 
-    def entered(self, me: PeerId, view: View, electorate: tuple[PeerId, ...]) -> None:
+    def entered(
+        self, me: PeerId, view: View, electorate: tuple[PeerId, ...], waiting: Collection[PeerId]
+    ) -> None:
         self._record(me, view.name)
         if self.views.setdefault(view.name, view) != view:
             raise Violation(f"Two different views are both named {view.name}.")
         self._electorates[view.name].append(electorate)
+        self._present[view.name].update(view.members, waiting)
 
     def went_on(self, me: PeerId, view: View) -> None:
         """`me` has completed a round in `view`, or has taken a new electorate from it."""
-        if not any(holds_half(view.members, each, self.left) for each in self._electorates[view.name]):
+        present = self._present[view.name]
+        if not any(holds_half(present, each, self.left) for each in self._electorates[view.name]):
             raise Violation(f"{me} went on in view {view.name}, which has under half of any electorate.")
 
     def committed(self, me: PeerId, before: Position, entry: Entry, after: Position, model: Model) -> None:
