@@ -31,6 +31,7 @@ _CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit":
 _INTERVAL_YIELD = {1: 1.0, 5: 0.64, 10: 0.64, 20: 0.57, 50: 0.3, 100: 0.15}
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
+_BYTE_COST = 3e-9  # seconds of one core to encrypt, send, receive and decrypt a byte
 _MERGE_COST = 25e-9  # seconds of one core for each value of a DiLoCo round, which passes over four arrays
 _LAST_BUCKET = 1 / 12  # the part of the traffic that starts only when the backward pass is over
 _CLOSE = 0.97  # a more exact plan is preferred while it keeps this much of the best one's gain
@@ -70,9 +71,11 @@ class Situation:
     network: Network
     overlap: float = 0.55  # the part of a step in which gradients can already travel
 
+    def sent_bytes(self, compression: str) -> float:
+        return 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
+
     def transfer_seconds(self, compression: str) -> float:
-        sent = 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
-        return sent / self.network.rate
+        return self.sent_bytes(compression) / self.network.rate
 
     def plan(self, compression: str, sync_every: int) -> Plan:
         """The shortest delay that hides the traffic. A merge is never later than half an interval."""
@@ -82,10 +85,13 @@ class Situation:
 
     def overhead(self, plan: Plan) -> float:
         """Seconds that synchronising adds to a step."""
-        transfer, coding = self.transfer_seconds(plan.compression), self.values * _COSTS[plan.compression][1]
+        transfer = self.transfer_seconds(plan.compression)
         if plan.sync_every == 1:
             exposed = max(transfer - self.overlap * self.compute, transfer * _LAST_BUCKET)
-            return exposed + 2 * self.network.latency + coding / 2
+            # One thread moves the bytes, so a faster link proves that they cost less.
+            moving = min(self.sent_bytes(plan.compression) * _BYTE_COST, transfer)
+            work = self.values * _COSTS[plan.compression][1] + moving
+            return exposed + 2 * self.network.latency + work / 2
         exposed = max(transfer - plan.delay * self.compute, 0.0)
         return (exposed + self.network.latency + self.values * _MERGE_COST) / plan.sync_every
 
