@@ -154,6 +154,8 @@ class Membership:
         self._install(view)
 
     def _keep_view(self, now: float) -> None:
+        if self.view and self.view.leader in self.in_phase(Phase.FORMING):
+            return  # we heard of the first view from another member, and its leader's word is on its way
         candidates = [peer for peer in self.in_phase(Phase.READY) if not self._is_astray(peer, now)]
         self._follows = min([self.me, *candidates], key=self._seniority)
         if self._follows == self.me:

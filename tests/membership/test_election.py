@@ -62,6 +62,14 @@ def between(side, other):
     return one_way(side, other) | one_way(other, side)
 
 
+def test_one_that_hears_of_the_first_view_at_second_hand_does_not_take_the_lead():
+    room = Room("abc").run(1)
+    room.run(QUIET_SECONDS - 1.5).stalled = {("a", "b")}
+    assert room.run(1).view_of("abc") == "abc"
+    room.stalled = set()
+    assert room.run(1)["b"].view == View(1, tuple("abc"))
+
+
 def test_guests_start_nothing_until_the_founder_comes():
     room = Room("ab", nodes=2, guest=True).run(10)
     assert room.view_of("ab") is None
