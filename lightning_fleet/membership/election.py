@@ -165,16 +165,23 @@ class Membership:
         if declared is not None and declared.leader == self._follows and declared.number > self._view_number:
             if self.me in declared.members:
                 self._install(declared)
-            else:
-                self.view = None
+            elif self.view and not set(self.view.members).isdisjoint(declared.members):
+                self.view = None  # one that is still whole is kept, so that the leader takes it in whole
 
     def _lead(self, candidates: list[PeerId], now: float) -> None:
         current = self.view.members if self.view else ()
         # A member may not yet have heard of its first view, or of the old leader's death.
         unaware = [peer for peer in self.in_phase(Phase.FORMING) if peer in current]
-        willing = [peer for peer in candidates if peer in current or self.peers[peer].follows == self.me]
+        moved = self._moved_on()
+        ours = set(current).difference(moved)
+        willing = [
+            peer
+            for peer in candidates
+            if peer in ours
+            or (self.peers[peer].follows == self.me and self.peers[peer].view_number >= moved.get(peer, 0))
+        ]
         members = self._connected(willing + unaware)
-        members = tuple(peer for peer in members if peer in current or not self._is_early(peer, members, now))
+        members = tuple(peer for peer in members if peer in ours or not self._is_early(peer, members, now))
         heartbeats = [self.peers[peer] for peer in members[1:]]
         outbid = any(
             beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number
@@ -191,6 +198,20 @@ class Membership:
         if self._shortfall is None or self._shortfall[0] != self.view:
             return False
         return not self._shortfall[1].issuperset(self.in_phase(Phase.STANDBY))
+
+    def _moved_on(self) -> dict[PeerId, int]:
+        """Those last known to be in a view without us, as our members are when we wake up, and its number.
+
+        Word of it may come from another member first, while the peer's own heartbeat is still the old one.
+        """
+        views = filter(None, {self.peers[peer].view for peer in self.reachable})
+        return {
+            peer: view.number
+            for view in sorted(views, key=lambda view: view.number)
+            if self.me not in view.members
+            for peer in view.members
+            if peer in self.peers and view.number >= self.peers[peer].view_number
+        }
 
     def _is_early(self, peer: PeerId, members: tuple[PeerId, ...], now: float) -> bool:
         """Whether taking the peer now would break up its own view, whose other members are on their way."""

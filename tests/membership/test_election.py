@@ -1,3 +1,6 @@
+import random
+from itertools import permutations
+
 import pytest
 
 from lightning_fleet.membership.election import QUIET_SECONDS, Membership
@@ -68,6 +71,23 @@ def test_one_that_hears_of_the_first_view_at_second_hand_does_not_take_the_lead(
     assert room.run(1).view_of("abc") == "abc"
     room.stalled = set()
     assert room.run(1)["b"].view == View(1, tuple("abc"))
+
+
+@pytest.mark.parametrize("was_frozen", [False, True])
+def test_a_returning_leader_takes_the_others_in_together_whichever_link_comes_back_first(was_frozen):
+    for chance in map(random.Random, range(60)):
+        room = formed("abc")
+        if was_frozen:
+            room.stalled, frozen = between("a", "bc"), room.members.pop("a")
+            room.run(6).members["a"] = frozen
+        else:
+            room.cut = between("a", "bc")
+            room.run(6).cut = set()
+        back_at = {link: chance.randrange(12) for link in permutations("abc", 2)}
+        for tick in range(60):
+            room.stalled = {link for link, when in back_at.items() if tick < when}
+            assert room.run(TICK).view_of("a") in ("a", "abc")
+        assert room.view_of("abc") == "abc"
 
 
 def test_guests_start_nothing_until_the_founder_comes():
