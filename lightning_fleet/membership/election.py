@@ -102,6 +102,9 @@ class Membership:
                 self._arrival = 1 + max([self._arrival, *(peer.arrival for peer in self.peers.values())])
             self.phase = Phase.READY
 
+    def outsiders(self) -> tuple[list[PeerId], list[PeerId]]:
+        return list(self.departed), self.in_phase(Phase.STANDBY)
+
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
         """`view` has no quorum, although those in `waiting` were counted."""
         self._shortfall = view, frozenset(waiting)

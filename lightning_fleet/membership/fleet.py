@@ -141,6 +141,10 @@ class Fleet:
     def get_ready(self) -> None:
         self._update(self._state.get_ready)
 
+    def outsiders(self) -> tuple[list[PeerId], list[PeerId]]:
+        with self._changed:
+            return self._state.outsiders()
+
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
         self._update(lambda: self._state.note_shortfall(view, waiting))
 
@@ -234,6 +238,8 @@ class Fleet:
         deadline = time.monotonic() + self.settings.timeout
         said, said_at = "", time.monotonic()
         while not self.wait_for(lambda: self._state.phase is not Phase.FORMING, timeout=0.5):
+            if self.closed:
+                raise RendezvousError("This machine has left the fleet before it formed.")
             with self._changed:
                 status = forming.status(self._state, self.code, self.mesh)
             now = time.monotonic()

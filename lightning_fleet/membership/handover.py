@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Generator
 from dataclasses import dataclass
+from typing import Protocol
 
 from lightning_fleet.membership.journal import Entry, Journal, NoQuorum, Standing, Verdict, decide
 from lightning_fleet.membership.messages import View
@@ -31,11 +32,20 @@ class Outcome:
 Conversation = Generator[Send | Receive, Standing | Entry | None, Outcome]
 
 
-def hand_over(
-    me: PeerId, view: View, journal: Journal, departed: Collection[PeerId], waiting: Collection[PeerId] = ()
-) -> Conversation:
+class Observer(Protocol):
+    """One member's knowledge of the machines outside its view."""
+
+    me: PeerId
+
+    def outsiders(self) -> tuple[Collection[PeerId], Collection[PeerId]]:
+        """Those that have said goodbye, and those in reach that wait for the state."""
+
+    def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None: ...
+
+
+def hand_over(observer: Observer, view: View, journal: Journal) -> Conversation:
     """Bring the members of `view` to one position. It may be abandoned at any point."""
-    mine = journal.standing(departed, waiting)
+    me, mine = observer.me, journal.standing(*observer.outsiders())
     for peer in view.members:
         if peer != me:
             yield Send(peer, mine)
@@ -47,6 +57,7 @@ def hand_over(
 
     decision = decide(standings)
     if isinstance(decision, NoQuorum):
+        observer.note_shortfall(view, mine.waiting)
         return Outcome(decision)
     if me in decision.stale:
         # Yield only when the others have stopped counting on us, or they could be left without a quorum.

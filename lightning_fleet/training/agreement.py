@@ -19,8 +19,8 @@ from lightning_fleet.terminal import log, size
 from lightning_fleet.training.buffers import Buffers, Changes
 from lightning_fleet.training.job import require_same
 from lightning_fleet.training.replica import Replica, Variable
-from lightning_fleet.training.rounds import Rounds, share
-from lightning_fleet.training.transfer import decode, encode
+from lightning_fleet.training.rounds import Rounds
+from lightning_fleet.training.transfer import decode, encode, share
 
 SWEEP_STEPS = 64  # every value is compared at least this often
 _LEAST_WINDOW = 1 << 16

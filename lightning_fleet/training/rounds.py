@@ -7,19 +7,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
-import numpy as np
-
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.errors import MismatchError, PeerError, QuorumError
 from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, View, ViewEnded
-from lightning_fleet.membership.handover import Outcome, Send, hand_over
-from lightning_fleet.membership.journal import NoQuorum, Standing
+from lightning_fleet.membership.handover import hand_over
+from lightning_fleet.membership.journal import NoQuorum
 from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import count, log, printable
 from lightning_fleet.training.healing import OWN_LOOP, Donor, Follower
 from lightning_fleet.training.job import Job, require_same
-from lightning_fleet.training.transfer import decode, encode, receive_entry, send_entry
+from lightning_fleet.training.transfer import converse, decode, encode, share
 
 # What members compute together once each has the others' notes. It must give all the same bytes.
 Work = Callable[[Group, str, Sequence[Bytes]], Sequence[Bytes]]
@@ -223,8 +221,9 @@ class Rounds:
         while tried := self.fleet.wait_for(next_view, deadline - time.monotonic()):
             view, channel = tried
             self.donor.release(view.members)
+            everyone = Group(channel, view.members, self.fleet.settings.patience)
             try:
-                outcome = self._hand_over(view, Group(channel, view.members, self.fleet.settings.patience))
+                outcome = converse(everyone, hand_over(self.fleet, view, self.journal))
             except ViewEnded:
                 continue
             if isinstance(outcome.decision, NoQuorum):
@@ -244,28 +243,6 @@ class Rounds:
             f"{shortfall} Gave up after {self.fleet.settings.timeout:g} s. Check the network, then resume "
             "from a checkpoint; to wait longer, raise MACFLEET_TIMEOUT."
         )
-
-    def _hand_over(self, view: View, group: Group) -> Outcome:
-        waiting = self.fleet.peers(Phase.STANDBY)
-        conversation = hand_over(self.me, view, self.journal, self.fleet.departed(), waiting)
-        reply: Standing | Entry | None = None
-        while True:
-            try:
-                request = conversation.send(reply)
-            except StopIteration as end:
-                outcome: Outcome = end.value
-                if isinstance(outcome.decision, NoQuorum):
-                    self.fleet.note_shortfall(view, waiting)
-                return outcome
-            rank, reply = view.members.index(request.peer), None
-            if isinstance(request, Send) and isinstance(request.item, Entry):
-                send_entry(group, rank, "handover", request.item)
-            elif isinstance(request, Send):
-                group.send_blob(rank, "handover", encode(request.item))
-            elif request.kind is Entry:
-                reply = receive_entry(group, rank, "handover")
-            else:
-                reply = decode(group.receive_blob(rank, "handover"), Standing)
 
     def _note_members(self, members: tuple[PeerId, ...]) -> None:
         if members == self.members:
@@ -308,13 +285,3 @@ def connect(settings: Settings, least: int = 1) -> Rounds:
     fleet.open()
     _open[:] = [Rounds(fleet)]
     return _open[0]
-
-
-def share(group: Group, tag: str, source: int, make: Callable[[], Buffer]) -> Bytes:
-    """The bytes that rank `source` makes, on every rank."""
-    if group.rank != source:
-        return group.receive_blob(source, tag)
-    blob = np.frombuffer(make(), np.uint8)
-    for rank in group.others:
-        group.send_blob(rank, tag, blob)
-    return blob

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.membership import Entry, Heading
-from lightning_fleet.net import Bytes
+from lightning_fleet.membership.handover import Conversation, Outcome, Send
+from lightning_fleet.membership.journal import Standing
+from lightning_fleet.net import Buffer, Bytes
 
 T = TypeVar("T")
 encode = msgspec.msgpack.encode
@@ -35,3 +39,33 @@ def receive_entry(group: Group, rank: int, tag: str) -> Entry:
     heading, results = decode(group.receive_blob(rank, tag), tuple[Heading, int])
     notes = tuple(group.receive_blob(rank, tag) for _ in heading.members)
     return Entry(heading, notes, tuple(group.receive_blob(rank, tag) for _ in range(results)))
+
+
+def share(group: Group, tag: str, source: int, make: Callable[[], Buffer]) -> Bytes:
+    """The bytes that rank `source` makes, on every rank."""
+    if group.rank != source:
+        return group.receive_blob(source, tag)
+    blob = np.frombuffer(make(), np.uint8)
+    for rank in group.others:
+        group.send_blob(rank, tag, blob)
+    return blob
+
+
+def converse(group: Group, conversation: Conversation) -> Outcome:
+    """Carry the messages of a handover."""
+    reply: Standing | Entry | None = None
+    while True:
+        try:
+            request = conversation.send(reply)
+        except StopIteration as end:
+            outcome: Outcome = end.value
+            return outcome
+        rank, reply = group.members.index(request.peer), None
+        if isinstance(request, Send) and isinstance(request.item, Entry):
+            send_entry(group, rank, "handover", request.item)
+        elif isinstance(request, Send):
+            group.send_blob(rank, "handover", encode(request.item))
+        elif request.kind is Entry:
+            reply = receive_entry(group, rank, "handover")
+        else:
+            reply = decode(group.receive_blob(rank, "handover"), Standing)

@@ -1,9 +1,10 @@
 import copy
 from collections import defaultdict, deque
 
+from lightning_fleet.membership.election import Membership
 from lightning_fleet.membership.handover import Outcome, Send, hand_over
 from lightning_fleet.membership.journal import Entry, Heading, Journal, NoQuorum, Position, Verdict, decide
-from lightning_fleet.membership.messages import View
+from lightning_fleet.membership.messages import Profile, View
 
 
 def entry(members, view="1.a", samples=8):
@@ -30,7 +31,7 @@ def converse(fleet, names, stopped=""):
     view, mail, outcomes = View(2, tuple(names)), defaultdict(deque), {}
 
     def member(me):
-        conversation, reply = hand_over(me, view, fleet[me], ()), None
+        conversation, reply = hand_over(Membership(me, Profile(me, None), 0.0), view, fleet[me]), None
         while True:
             try:
                 request, reply = conversation.send(reply), None

@@ -130,17 +130,15 @@ class Trainer:
             return (view, outcome.decision.members), outcome.missed
 
     def _hand_over(self, view: View) -> Waiting[Outcome]:
-        electorate, waiting = self.journal.electorate, self.membership.in_phase(Phase.STANDBY)
-        self._referee.entered(self.me, view, electorate, waiting)
-        conversation = hand_over(self.me, view, self.journal, frozenset(self.membership.departed), waiting)
+        electorate = self.journal.electorate
+        self._referee.entered(self.me, view, electorate, self.membership.in_phase(Phase.STANDBY))
+        conversation = hand_over(self.membership, view, self.journal)
         reply = None
         while True:
             try:
                 request = conversation.send(reply)
             except StopIteration as end:
                 outcome: Outcome = end.value
-                if not isinstance(outcome.decision, Verdict):
-                    self.membership.note_shortfall(view, waiting)
                 return outcome
             finally:
                 if self.journal.electorate != electorate:
