@@ -31,7 +31,9 @@ def status(state: Membership, code: Code, mesh: Mesh) -> str:
     here = [state.me, *state.in_phase(Phase.FORMING)]
     missing = (state.wanted or 0) - len(here)
     need = f"Waiting for {count(missing, 'more machine')}" if missing > 0 else "Looking for other machines"
-    lines = [f"{need} with code {code.number}-... Here so far: {listing(map(mesh.name_of, here))}."]
+    lines = [f"{need} with code {code.number}-... Here so far: {listing(sorted(map(mesh.name_of, here)))}."]
+    if state.departed:
+        lines.append(f"{listing(sorted(set(map(mesh.given_name, state.departed))))} came and left.")
     if state.profile.guest and not any(state.peers[peer].profile.founder for peer in here[1:]):
         lines.append("The machine that leads has not come yet.")
     for peer in sorted(state.reachable):

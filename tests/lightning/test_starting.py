@@ -163,8 +163,8 @@ def fit(index, options):
 
 
 def test_an_absent_machine_is_an_error_and_never_solo_training():
-    with pytest.raises(RendezvousError, match=r"Waiting for 1 more machine.*m0 and m1"):
-        run_fleet(fit, 2, {}, env={"MACFLEET_NODES": 3, "MACFLEET_TIMEOUT": 4})
+    with pytest.raises(RendezvousError, match=r"Waiting for 1 more machine.*Here so far: m0\."):
+        run_fleet(fit, 1, {}, env={"MACFLEET_NODES": 2, "MACFLEET_TIMEOUT": 1})
 
 
 def test_sync_batchnorm_is_refused_before_waiting_for_anyone():

@@ -114,6 +114,19 @@ def test_while_waiting_it_says_who_has_arrived_and_what_is_missing(said, code, c
     assert code.split("-", 1)[1] not in caplog.text
 
 
+def test_too_few_machines_never_start_and_one_that_gave_up_is_named(said, code):
+    a, b = (machine(name, code, nodes=3) for name in ("mini", "air"))
+    with opening(a, b) as opened:
+        said(r"(?s)(Here so far: air and mini\..*){2}")
+        assert a.view is b.view is None
+        b.close("gave up")
+        said(r"Waiting for 2 more machines.*Here so far: mini\. air came and left\.")
+        a.close()
+        for waiting in opened:
+            with pytest.raises(RendezvousError, match="left the fleet"):
+                waiting.result(PATIENCE / 2)
+
+
 def test_an_absent_peer_gives_a_clear_error(code):
     fleet = machine("air", code, nodes=2, timeout=0.5)
     with pytest.raises(RendezvousError, match=r"within 0.5 s.*1 more machine.*air\..*same MACFLEET_CODE"):
