@@ -1,4 +1,7 @@
-"""Train one model on the Macs and laptops in a room."""
+"""Train one model on the Macs and laptops in a room.
+
+The names in `__all__` are the public API, which every later release keeps working.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
         SettingsError,
         UnsupportedError,
     )
+    from lightning_fleet.host import Condition
     from lightning_fleet.jobs.pool import Pool, distributed, train
     from lightning_fleet.lightning import FabricFleetStrategy, FleetStrategy, ThermalBalancer
     from lightning_fleet.lightning.mlx_module import MLXModule
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from lightning_fleet.pytorch.ddp_hook import compression_hook
 
 __all__ = [
+    "Condition",
     "FabricFleetStrategy",
     "FleetError",
     "FleetStrategy",
@@ -43,6 +48,7 @@ __all__ = [
 
 # Every `import torch` imports this package, so its names load on first use.
 _HOMES = dict.fromkeys(__all__, "errors") | {
+    "Condition": "host",
     "FabricFleetStrategy": "lightning",
     "FleetStrategy": "lightning",
     "MLXFleet": "mlx",
@@ -56,6 +62,8 @@ _HOMES = dict.fromkeys(__all__, "errors") | {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name.startswith("MLX") and (absent := registration.load(f"{__name__}.extras.stand_in")(name, "mlx")):
+        return absent
     return registration.load(f"{__name__}.{_HOMES[name]}.{name}")
 
 

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import TYPE_CHECKING
 
 import click
 
 from lightning_fleet.console import options
-from lightning_fleet.errors import SettingsError
+from lightning_fleet.extras import require as require
 from lightning_fleet.settings import Settings
 
 if TYPE_CHECKING:
     from lightning_fleet.jobs.owner import Job
-
-
-def require(extra: str, *modules: str) -> list[str]:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise SettingsError(
-            f'This needs {missing[0]}. In the clone of lightning-fleet, run `pip install ".[{extra}]"`.'
-        )
-    return list(modules)
 
 
 def launch(job: Job, settings: Settings, local: int | None) -> int:
