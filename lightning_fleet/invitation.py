@@ -12,6 +12,7 @@ WORDS = 3
 MAX_NUMBER = 999_999_999
 MAX_LENGTH = 256
 _FIX = "A code is a number and three words, such as 7-amber-fox-river; type the same one on every machine."
+_TOO_LONG = f"the code is longer than {MAX_LENGTH} characters. {_FIX}"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Code:
     def parse(cls, text: str) -> Code:
         """Read a code however it was typed or pasted. Errors never repeat it."""
         if len(text) > MAX_LENGTH:
-            raise ValueError(f"the code is longer than {MAX_LENGTH} characters. {_FIX}")
+            raise ValueError(_TOO_LONG)
         match = re.fullmatch(r" *(\d+)(.*)", _plain(text))
         if match is None:
             raise ValueError(f"the code does not start with a number. {_FIX}")
@@ -34,7 +35,10 @@ class Code:
             raise ValueError(f"the code's number is above {MAX_NUMBER}. {_FIX}")
         if len(words) < WORDS:
             raise ValueError(f"the code has {len(words)} of its {WORDS} words. {_FIX}")
-        return cls(number, words)
+        code = cls(number, words)
+        if len(code.reveal()) > MAX_LENGTH:  # Folding can lengthen it, and others will be given that form.
+            raise ValueError(_TOO_LONG)
+        return code
 
     @classmethod
     def generate(cls) -> Code:
@@ -54,9 +58,9 @@ def word_list() -> list[str]:
 
 def _plain(text: str) -> str:
     """One spelling per code: folded case, no invisible characters, a space for every separator."""
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", text).casefold())
-    visible = (char for char in folded if unicodedata.category(char) != "Cf")
-    return "".join(" " if _separates(char) else char for char in visible)
+    visible = "".join(char for char in text if unicodedata.category(char) != "Cf")
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", visible).casefold())
+    return "".join(" " if _separates(char) else char for char in folded)
 
 
 def _separates(char: str) -> bool:

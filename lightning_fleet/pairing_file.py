@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from pathlib import Path
 
@@ -29,17 +28,23 @@ def load() -> Code | None:
         problem = "is from a later version of lightning-fleet. Upgrade it, or run"
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         problem = "cannot be read. Run `macfleet pair CODE` again, or"
     raise SettingsError(f"The saved pairing, {path()}, {problem} `macfleet pair --forget`.")
 
 
 def save(code: Code) -> None:
-    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path().parent)  # readable by this user alone
-    with os.fdopen(descriptor, "w") as file:
-        json.dump({"version": FORMAT_VERSION, "code": code.reveal()}, file)
-    Path(partial).replace(path())
+    try:
+        path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path().parent) as folder:
+            partial = Path(folder, path().name)
+            partial.touch(mode=0o600)
+            partial.write_text(json.dumps({"version": FORMAT_VERSION, "code": code.reveal()}))
+            partial.replace(path())
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot save the pairing in {path()}: {error.strerror}. Set MACFLEET_CODE instead."
+        ) from None
 
 
 def forget() -> bool:

@@ -16,8 +16,10 @@ from typing import Any, Literal, NamedTuple
 from lightning_fleet import pairing_file, yaml_file
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
+from lightning_fleet.terminal import printable
 
 MAX_NODES = 64
+MAX_PEERS = 256
 COMPRESSIONS = ("auto", "none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")
 FILE, FILE_VARIABLE, SECTION, FILE_VERSION = "fleet.yaml", "MACFLEET_CONFIG", "fleet", 1
 API_KEY_VARIABLE = "MACFLEET_API_KEY"  # for `macfleet serve` alone
@@ -100,15 +102,14 @@ def read_file(path: Path) -> yaml_file.Section | None:
 
 
 def _from_file(named: str) -> dict[str, Any]:
-    path = Path(named or FILE).expanduser()
+    path = Path(os.path.expanduser(named or FILE))  # noqa: PTH111  # Path's raises for an unknown user
     config = read_file(path) if named or path.is_file() else None
     if config is None:
         if named:
             raise SettingsError(f"{path} has no `{SECTION}:` section. Add one, or unset {FILE_VARIABLE}.")
         return {}
     entries = yaml_file.section(config[SECTION])
-    if (version := entries.pop("version", None)) and version.value not in (None, str(FILE_VERSION)):
-        raise version.error(f"this version of lightning-fleet reads format {FILE_VERSION}. Upgrade it.")
+    yaml_file.take_version(entries, FILE_VERSION)
     if "num_machines" in config and config["num_machines"].value != "1":  # Accelerate's word for it
         entries = {"nodes": config["num_machines"]} | {
             key: each for key, each in entries.items() if each.value
@@ -137,6 +138,11 @@ def _bare(value: object) -> str:
     return str(value).strip().strip("'\"").strip()
 
 
+def quoted(value: object) -> str:
+    """Short enough that the advice after it is still seen."""
+    return printable(repr(value), 100)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     spellings = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
@@ -147,7 +153,8 @@ def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise SettingsError(
-                f"{name!r} is not a fleet setting.{suggest(name, known)} The settings are {', '.join(known)}."
+                f"{quoted(name)} is not a fleet setting.{suggest(name, known)} "
+                f"The settings are {', '.join(known)}."
             )
 
 
@@ -155,7 +162,7 @@ def _parse(key: str, value: object, source: str) -> object:
     try:
         return _PARSERS[key](value)
     except ValueError as error:
-        shown = "" if key == "code" else f"={value!r}"
+        shown = "" if key == "code" else f"={quoted(value)}"
         raise SettingsError(f"Cannot use {source}{shown}: {error}") from None
 
 
@@ -211,7 +218,9 @@ def _shares(value: object) -> tuple[float, ...]:
 
 def _endpoint(text: str) -> Endpoint:
     is_bare_ipv6 = text.count(":") > 1 and not text.startswith("[")
-    match = re.fullmatch(r"(?:\[(.+)\]|([\w.-]{1,253}))(?::(\d+))?", f"[{text}]" if is_bare_ipv6 else text)
+    match = re.fullmatch(
+        r"(?:\[([\w:.]+(?:%[\w.-]+)?)\]|([\w.-]{1,253}))(?::(\d+))?", f"[{text}]" if is_bare_ipv6 else text
+    )
     try:
         host = match and (match[1] or match[2])
         if match and (match[1] or re.fullmatch(r"[\d.]+", match[2])):
@@ -219,8 +228,14 @@ def _endpoint(text: str) -> Endpoint:
     except ValueError:
         host = None
     if not (match and host):
-        raise ValueError(f"{text[:80]!r} is not a host or host:port, such as 192.168.1.20:47100.")
+        raise ValueError(f"{quoted(text)} is not a host or host:port, such as 192.168.1.20:47100.")
     return Endpoint(host, int(number(match[3], 1, 65535, whole=True)) if match[3] else None)
+
+
+def _peers(value: object) -> tuple[Endpoint, ...]:
+    if len(items := _items(value)) > MAX_PEERS:
+        raise ValueError(f"give at most {MAX_PEERS}. One is enough, because members introduce each other.")
+    return tuple(map(_endpoint, items))
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -234,7 +249,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "split_batches": switch,
     "lead": switch,
     "name": _name,
-    "peers": lambda value: tuple(map(_endpoint, _items(value))),
+    "peers": _peers,
     "port": lambda value: number(value, 0, 65535, whole=True),
     # Windows has spaces in interface names.
     "interfaces": lambda value: tuple(map(_name, _items(value, r"[,;]"))),

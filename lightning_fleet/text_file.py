@@ -7,25 +7,32 @@ import re
 from pathlib import Path
 
 from lightning_fleet.errors import SettingsError
+from lightning_fleet.terminal import printable
+
+# A file that was converted twice has several returns. Each run is tried once, or a long one takes minutes.
+_WINDOWS_ENDING = re.compile(r"\r(?<!\r\r)\r*+\n")
 
 
 def read(path: Path, limit: int) -> str:
     """With one kind of line ending and no byte order mark, from UTF-8, UTF-16 or else Windows-1252."""
     try:
         with path.open("rb") as file:
-            data = b"" if (is_large := path.stat().st_size > limit) else file.read(limit + 1)
+            size = path.stat().st_size
+            # `read` reserves all that it is asked for. A pipe or a device has no size.
+            data = b"" if size > limit else file.read(size or limit + 1)
     except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    if is_large or len(data) > limit:
+        raise SettingsError(printable(f"Cannot read {path}: {error.strerror}.", 1000)) from None
+    if max(size, len(data)) > limit:
         shown = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise SettingsError(f"{path} is over the limit of {shown}. Is it the right file?")
     try:
-        return re.sub(r"\r+\n|\r", "\n", _decode(data)).replace("\ufeff", "").rstrip("\x1a\0")
+        text = _decode(data)
     except UnicodeDecodeError as error:
         line = 1 + data.count(b"\n", 0, error.start)
         raise SettingsError(
             f"{path}, line {line}: this is not plain text in a known encoding. Save it as UTF-8."
         ) from None
+    return _WINDOWS_ENDING.sub("\n", text).replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
 
 
 def _decode(data: bytes) -> str:

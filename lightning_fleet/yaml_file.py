@@ -15,6 +15,8 @@ from lightning_fleet.terminal import printable
 
 MAX_BYTES = 64 << 10
 _MAX_DEPTH = 8
+_MAX_ALIASED_CHARACTERS = 256
+_BAD_ESCAPE = "a backslash in double quotes, or a number, stands for nothing. Use single quotes."
 # What word processors and web pages put in place of plain quotes and spaces.
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f\u3000", "\"\"''   ", "\u200b")
 
@@ -37,6 +39,38 @@ class Entry:
 Section = dict[str, Entry]
 
 
+class _Loader(yaml.SafeLoader):
+    """Stops at the first thing that could cost far more time or memory than the file's size suggests."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path = path
+        self._depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event = self.peek_event()
+        here = _at(self._path, event.start_mark.line)
+        if self._depth > _MAX_DEPTH:
+            raise here.error(f"it is nested more than {_MAX_DEPTH} deep. Check the brackets and indentation.")
+        self._depth += 1
+        try:
+            node = super().compose_node(parent, index)
+        finally:
+            self._depth -= 1
+        is_short = isinstance(node, yaml.ScalarNode) and len(node.value) <= _MAX_ALIASED_CHARACTERS
+        if isinstance(event, yaml.AliasEvent) and not is_short:
+            raise here.error("an alias may stand only for one short value. Write it out.")
+        return node
+
+    def root(self) -> yaml.Node | None:
+        try:
+            return self.get_single_node()
+        except SettingsError:
+            raise
+        except (ValueError, OverflowError):  # PyYAML converts escapes and version numbers unchecked.
+            raise _at(self._path, self.line).error(_BAD_ESCAPE) from None
+
+
 def read_text(path: Path) -> str:
     return text_file.read(path, MAX_BYTES).translate(_TYPOGRAPHY)
 
@@ -47,7 +81,7 @@ def parse(text: str, path: Path) -> Section:
         line = text.count("\n", 0, indented.start())
         raise _at(path, line).error("it is indented with a tab, which YAML forbids. Use spaces.")
     try:
-        node = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)
+        node = _Loader(text.replace("\t", " "), path).root()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise _at(path, mark.line if mark else 0).error(
@@ -55,9 +89,7 @@ def parse(text: str, path: Path) -> Section:
         ) from None
     except yaml.reader.ReaderError as error:
         raise _at(path, text.count("\n", 0, error.position)).error("remove the control character.") from None
-    except RecursionError:
-        raise _at(path, 0).error("it is nested too deeply.") from None
-    return section(_at(path, 0) if node is None else _entry(node, node.start_mark.line, path, set(), 0))
+    return section(_at(path, 0) if node is None else _entry(node, node.start_mark.line, path))
 
 
 def section(entry: Entry) -> Section:
@@ -66,23 +98,26 @@ def section(entry: Entry) -> Section:
     return entry.value or {}
 
 
+def take_version(entries: Section, ours: int) -> None:
+    """Remove the optional `version`, and refuse any but ours."""
+    if (version := entries.pop("version", None)) and version.value not in (None, str(ours)):
+        raise version.error(f"this version of lightning-fleet reads format {ours}. Upgrade it.")
+
+
 def _at(path: Path, line: int, value: object = None) -> Entry:
     return Entry(value, f"{path}, line {line + 1}")
 
 
-def _entry(node: yaml.Node, line: int, path: Path, seen: set[int], depth: int) -> Entry:
+def _entry(node: yaml.Node, line: int, path: Path) -> Entry:
     if isinstance(node, yaml.ScalarNode):
+        if re.search("[\0\ud800-\udfff]", node.value):  # No file name or variable can hold these.
+            raise _at(path, line).error(_BAD_ESCAPE)
         return _at(path, line, None if node.tag.endswith(":null") else node.value.strip() or None)
-    if id(node) in seen or depth > _MAX_DEPTH:
-        raise _at(path, line).error("it is nested too deeply, or repeats a block by an alias. Write it out.")
-    seen.add(id(node))
     if isinstance(node, yaml.SequenceNode):
-        return _at(
-            path, line, [_entry(item, item.start_mark.line, path, seen, depth + 1) for item in node.value]
-        )
+        return _at(path, line, [_entry(item, item.start_mark.line, path) for item in node.value])
     entries: Section = {}
     for name, value in node.value:
-        entry = _entry(value, name.start_mark.line, path, seen, depth + 1)
+        entry = _entry(value, name.start_mark.line, path)
         if not isinstance(name, yaml.ScalarNode):
             raise entry.error("expected a plain name before the colon.")
         key = re.sub(r"[\s-]+", "_", name.value.strip().lower())

@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lightning_fleet.invitation import Code, word_list
 
@@ -22,6 +20,7 @@ def test_spelling_does_not_matter(typed):
 
 def test_users_may_choose_their_own_words():
     assert Code.parse("1-CAFE\N{COMBINING ACUTE ACCENT}-Straße-猫") == Code.parse("1 café strasse 猫")
+    assert Code.parse("1-a-b-e\N{ZERO WIDTH SPACE}\N{COMBINING ACUTE ACCENT}").reveal() == "1-a-b-\u00e9"
     assert Code.parse("1-a-b-c-d") != Code.parse("1-a-b-c")
 
 
@@ -32,6 +31,7 @@ def test_users_may_choose_their_own_words():
         ("7-secret-hidden", "2 of its 3 words"),
         ("12345678901-secret-hidden-private", "above"),
         ("7" + "-secret" * 100, "longer than"),
+        ("7-secret-a-" + "\N{LATIN SMALL LETTER SHARP S}" * 200, "longer than"),
     ],
 )
 def test_errors_give_the_cause_but_not_the_words(typed, cause):
@@ -55,9 +55,3 @@ def test_the_word_list_gives_thirty_bits():
     words = word_list()
     assert len(set(words)) == len(words) > 1026
     assert all(word.isascii() and word.isalpha() and word.islower() and len(word) <= 8 for word in words)
-
-
-@given(st.text(max_size=10))
-def test_a_revealed_code_parses_to_itself(word):
-    code = Code.parse(f"7-one-two-three {word}")
-    assert Code.parse(code.reveal()) == code

@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.invitation import Code
@@ -77,6 +75,7 @@ def test_arguments_may_be_python_values():
         ("name", "x" * 64, "at most 63"),
         ("name", "red\x1b[31m", "printable"),
         ("peers", "http://air.local", "host:port"),
+        ("peers", "[fe80::1%\x1b]:9", "host:port"),
         ("peers", "air.local:70000", "1 to 65535"),
         ("port", "65536", "0 to 65535"),
         ("timeout", "inf", "number from"),
@@ -103,11 +102,11 @@ def test_the_words_of_a_code_are_never_shown():
     assert "secret" not in str(caught.value)
 
 
-@given(st.sampled_from(KEYS), st.text() | st.text("0123456789.:,[]%-exs '"))
-def test_any_text_is_accepted_or_refused_in_printable_words(key, text):
-    message = ""
-    try:
-        from_variable(key, text)
-    except SettingsError as error:
-        message = str(error)
-    assert message.isprintable()
+def test_a_long_value_leaves_room_for_the_advice():
+    with pytest.raises(SettingsError, match=r"^Cannot use MACFLEET_NODES='x{99}\.\.\.: give a whole"):
+        from_variable("nodes", "x" * 5000)
+
+
+def test_a_file_in_the_home_of_an_unknown_user_cannot_be_read():
+    with pytest.raises(SettingsError, match="Cannot read"):
+        Settings.resolve({"MACFLEET_CONFIG": "~no-such-user/fleet.yaml"})

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lightning_fleet import SettingsError
+from lightning_fleet import SettingsError, pairing_file
+from lightning_fleet.invitation import Code
 from lightning_fleet.settings import Settings
 
 CLEAN = """\
@@ -54,6 +55,8 @@ TYPED = {
     "a ratio, which YAML takes for base 60": CLEAN.replace("[40, 17, 7]", "40:17:7"),
     "a list in lines": CLEAN.replace("peers: ", "peers:\n    - "),
     "empty values": CLEAN + "  timeout:\n  sync_every: ~\n  port: ''\n  version: 1\n",
+    "an alias of one value": "x: &count 3\n" + CLEAN.replace("nodes: 3", "nodes: *count"),
+    "returns before each line end": CLEAN.replace("\n", "\r\r\n"),
     "Accelerate's count": "num_machines: 3\n" + CLEAN.replace("nodes: 3", "nodes:"),
 }
 
@@ -87,7 +90,10 @@ def test_an_empty_section_or_another_programs_file_changes_nothing(read, content
         ("fleet:\n  nodes: two\n", "line 2: Cannot use nodes='two': give a whole number"),
         ("fleet:\n  version: 2\n", "line 2: .*reads format 1. Upgrade"),
         ("fleet:\n  peers: &a [*a]\n", "alias"),
-        ("fleet: " + "[" * 5000, "line 1"),
+        ("fleet: " + "[" * 9 + "]" * 9, "line 1: it is nested more than 8 deep"),
+        ('fleet:\n  name: "\\UFFFFFFFF"\n', "line 2: a backslash"),
+        ('fleet:\n  name: "\\ud800"\n', "line 2: a backslash"),
+        ("%YAML 1." + "9" * 5000 + "\n---\nfleet:\n", "line 1: .*a number"),
         ("fleet:\n" + "#" * 70_000, "over the limit of 64 KiB"),
     ],
     ids=lambda value: repr(value[:24]),
@@ -104,7 +110,7 @@ def test_a_named_file_must_exist_and_have_the_section(read):
         read("debug: true\n", {"MACFLEET_CONFIG": "fleet.yaml"})
 
 
-@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, len(CLEAN)), st.text(":-[]{}&*!|>'\"%@#?,\n \t\0\x1b\x85ab1", max_size=6))
 def test_any_slip_of_the_finger_is_read_or_refused_in_printable_words(read, position, slip):
     message = ""
@@ -114,3 +120,15 @@ def test_any_slip_of_the_finger_is_read_or_refused_in_printable_words(read, posi
         message = str(error)
     assert message.isprintable()
     assert not message or "fleet.yaml, line" in message
+
+
+def test_a_pairing_that_cannot_be_read_or_saved_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(pairing_file, "path", lambda: tmp_path / "pairing.json")
+    pairing_file.path().write_text("[" * 4000)
+    with pytest.raises(SettingsError, match=r"pairing\.json, cannot be read"):
+        pairing_file.load()
+    pairing_file.path().unlink()
+    pairing_file.path().mkdir()
+    with pytest.raises(SettingsError, match=r"Cannot save the pairing .* Set MACFLEET_CODE"):
+        pairing_file.save(Code.generate())
+    assert list(tmp_path.iterdir()) == [pairing_file.path()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from lightning_fleet import settings, yaml_file
 from lightning_fleet.errors import SettingsError
-from lightning_fleet.settings import number
+from lightning_fleet.settings import number, quoted
 
 FORMAT_VERSION = 1
 
@@ -37,26 +38,26 @@ class Recipe:
     def read(cls, path: Path) -> Recipe:
         entries = yaml_file.parse(yaml_file.read_text(path), path)
         values: dict[str, Any] = {"has_fleet_section": entries.pop(settings.SECTION, None) is not None}
-        if (version := entries.pop("version", None)) and version.value not in (None, str(FORMAT_VERSION)):
-            raise version.error(f"this version of lightning-fleet reads format {FORMAT_VERSION}. Upgrade it.")
+        yaml_file.take_version(entries, FORMAT_VERSION)
         for key, entry in entries.items():
             if key not in _PARSERS:
                 hint = settings.suggest(key, [*_PARSERS, settings.SECTION])
                 raise entry.error(
-                    f"{key!r} is not a key of a recipe.{hint} The keys are {', '.join(_PARSERS)}."
+                    f"{quoted(key)} is not a key of a recipe.{hint} The keys are {', '.join(_PARSERS)}."
                 )
             try:
                 if entry.value is not None:
                     values[key] = _PARSERS[key](entry.plain())
             except ValueError as error:
-                raise entry.error(f"cannot use {key}={entry.plain()!r}: {error}") from None
+                raise entry.error(f"cannot use {key}={quoted(entry.plain())}: {error}") from None
         if missing := [key for key in ("model", "data") if key not in values]:
             raise SettingsError(f"{path} needs a line such as `{missing[0]}: {_EXAMPLES[missing[0]]}`.")
         return cls(**values)
 
     def local_paths(self, folder: Path) -> list[Path]:
         """The model and the data, where they are not on a hub."""
-        return [folder / name for name in (self.model, self.data) if (folder / name).exists()]
+        paths = folder / self.model, folder / self.data
+        return [path for path in paths if os.path.exists(path)]  # noqa: PTH110  # Path's raises for a long name
 
 
 def _text(value: object) -> str:

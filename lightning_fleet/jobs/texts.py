@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +19,9 @@ SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_TEXT = (".xlsx", ".xls", ".pdf", ".docx", ".parquet", ".gz", ".zip")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_HALF_CHARACTER = re.compile(
+    "[\ud800-\udfff]"
+)  # JSON's escape for an emoji, cut in two; tokenizers refuse it
 Text = str | list[dict[str, str]]  # a document, or the messages of a chat
 
 
@@ -41,7 +44,9 @@ def read_texts(path: Path, field: str) -> list[Text]:
 
 
 def tidy(text: Text) -> Text:
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip() if isinstance(text, str) else text
+    if not isinstance(text, str):
+        return [{key: _whole(value) for key, value in message.items()} for message in text]
+    return unicodedata.normalize("NFC", _whole(text)).replace("\r\n", "\n").strip()
 
 
 def text_of(record: Any, field: str) -> Text:
@@ -71,6 +76,10 @@ class _LineError(Exception):
     """A line's number, and what is wrong with it."""
 
 
+def _whole(text: str) -> str:
+    return _HALF_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
 def _plain(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
@@ -97,39 +106,47 @@ def _from_json(content: str, field: str) -> Iterator[Text]:
 
 
 def _from_table(content: str, field: str) -> Iterator[Text]:
+    csv.field_size_limit(MAX_BYTES)
     lines = content.split("\n")
     start, delimiter, header = _find_header(lines[:_LINES_ABOVE_HEADER], field)
     column = header.index(_plain(field))
     if header.count(_plain(field)) > 1:
         raise _LineError(start + 1, f"two columns are called {field!r}. Rename one.")
-    csv.field_size_limit(MAX_BYTES)
-    rows = csv.reader(
-        io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, strict=True, skipinitialspace=True
-    )
-    line, width = start + 2, None
-    try:
-        for row in rows:
-            width = width or (
-                max(len(header), len(row)) if row else None
-            )  # some programs end every row with a delimiter
-            if any(cell.strip() for cell in row[len(header) :]) or (any(row) and len(row) > (width or 0)):
-                if len(header) > 1:
-                    raise _LineError(
-                        line, f"it has more cells than the header. Put quotes around text with {delimiter!r}."
-                    )
-                row = [lines[line - 1]]  # one column, so that was a comma in the text
-            is_header = [_plain(cell) for cell in row] == header  # joined files repeat it
-            if len(row) > column and not is_header:
-                yield row[column]
-            elif any(cell.strip() for cell in row) and len(row) <= column:
+    width = 0
+    for line, row, as_written in _rows(lines, start + 1, delimiter):
+        # Some programs end every row with a delimiter, so the first row may add empty cells to the header's.
+        width = width or max(len(header), len(row))
+        if len(row) > width or _has_text(row[len(header) :]):
+            if len(header) > 1:
                 raise _LineError(
-                    line, f"it ends before the column {field!r}. Put quotes around text with line breaks."
+                    line, f"it has more cells than the header. Put quotes around text with {delimiter!r}."
                 )
-            line = start + 2 + rows.line_num
+            yield as_written  # one column, so that was a comma in the text
+        elif len(row) <= column:
+            raise _LineError(
+                line, f"it ends before the column {field!r}. Put quotes around text with line breaks."
+            )
+        elif list(map(_plain, row)) != header:  # joined files repeat it
+            yield row[column]
+
+
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str], str]]:
+    """From `lines[start]` on, each row that is not empty: its line's number, its cells and its source."""
+    source = (f"{line}\n" for line in lines[start:])
+    reader, done = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True), start
+    try:
+        for row in reader:
+            first, done = done, start + reader.line_num
+            if _has_text(row):
+                yield first + 1, row, "\n".join(lines[first:done])
     except csv.Error:
         raise _LineError(
-            line, 'a quote is not closed, or stands inside quoted text. Write that one as "".'
+            done + 1, 'a quote is not closed, or stands inside quoted text. Write that one as "".'
         ) from None
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
 
 
 def _find_header(lines: list[str], field: str) -> tuple[int, str, list[str]]:

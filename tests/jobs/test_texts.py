@@ -73,3 +73,28 @@ def test_a_recipe_is_read_as_typed(tmp_path):
     ):
         with pytest.raises(SettingsError, match=message):
             Recipe.read(saved(tmp_path, "run.yaml", f"model: gpt2\n{slip}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "id,text\n1,a,\n2,b,\n", ["a", "b"]),
+        ("a.csv", 'text\n"two\nlines", and more\nlast\n', ['"two\nlines", and more', "last"]),
+        ("a.csv", "x" * 140_000 + "\ntext\na\n", ["a"]),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', ["cut \ufffd"]),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "a", "content": "\\ud83d"}]}',
+            [[{"role": "a", "content": "\ufffd"}]],
+        ),
+    ],
+    ids=["last delimiters", "lines in one column", "long title", "half an emoji", "half an emoji in a chat"],
+)
+def test_odd_records_keep_their_text(tmp_path, name, content, texts):
+    assert read_texts(saved(tmp_path, name, content), "text") == texts
+
+
+def test_a_name_too_long_for_a_file_is_not_local(tmp_path):
+    assert Recipe("x" * 5000, "a.txt").local_paths(saved(tmp_path, "a.txt", "").parent) == [
+        tmp_path / "a.txt"
+    ]
