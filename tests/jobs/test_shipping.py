@@ -1,17 +1,29 @@
 """What is sent to a lender, where it may land, and what the lender must have."""
 
 import hashlib
+import os
+import sys
 from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lightning_fleet import ProtocolError, SettingsError
 from lightning_fleet.jobs import packages
-from lightning_fleet.jobs.depot import Depot
+from lightning_fleet.jobs.depot import Depot, is_safe
 from lightning_fleet.jobs.messages import File
 from lightning_fleet.jobs.project import Project
-from tests.console.test_lending import write
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot make such files")
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text.encode())
+    return root
 
 
 def paths(root, include=()):
@@ -29,15 +41,63 @@ def test_secrets_environments_checkpoints_and_ignored_files_stay_here(tmp_path):
     (tmp_path / "repo/.git").mkdir()
     (tmp_path / "repo/.gitignore").write_bytes("*.csv\r\n!keep.csv\r\n".encode("utf-8-sig"))
     (root / "src/.gitignore").write_text("*.log\nout/\n")
-    (tmp_path / "private").write_text("secret")
-    (root / "outside").symlink_to(tmp_path / "private")
-    (root / "disguised").symlink_to(root / "id_rsa")
-    (root / "Icon\r").touch()
-    (root / "circle").symlink_to(root)
     assert paths(root) == kept
     assert set(paths(root, ["data", "last.ckpt"])) == {*kept, "data/big.csv", "last.ckpt"}
 
 
+@posix_only
+def test_links_that_lead_astray_and_what_is_no_plain_file_stay_here(tmp_path):
+    root = write(tmp_path / "project", {"id_rsa": "", "data/a": "", "data/Icon\r": "", "../private": ""})
+    (root / "outside").symlink_to(tmp_path / "private")
+    (root / "disguised").symlink_to(root / "id_rsa")
+    (root / "circle").symlink_to(root)
+    os.mkfifo(root / "pipe")
+    assert paths(root) == paths(root, ["data"]) == ["data/a"]
+    with pytest.raises(SettingsError, match="must be a file or folder"):
+        paths(root, ["pipe"])
+
+
+def test_a_windows_junction_is_a_link(tmp_path, monkeypatch):
+    write(tmp_path, {"junction/private": "", "train.py": ""})
+    lstat = Path.lstat
+
+    def as_on_windows(path):
+        tag = 0xA0000003 if path.name == "junction" else 0
+        return SimpleNamespace(st_mode=lstat(path).st_mode, st_reparse_tag=tag)
+
+    monkeypatch.setattr(Path, "lstat", as_on_windows)
+    assert paths(tmp_path) == ["train.py"]
+
+
+def test_names_with_unusual_spaces_are_sent(tmp_path):
+    names = ["Screenshot at 9.41\N{NARROW NO-BREAK SPACE}AM.png", "a\N{IDEOGRAPHIC SPACE}b.txt"]
+    assert set(paths(write(tmp_path, dict.fromkeys(names, "")))) == set(names)
+
+
+def test_a_broken_line_of_gitignore_matches_nothing(tmp_path):
+    write(tmp_path, {".gitignore": "!\nbuild\\\n[z-a]\n*.log\n", "a.log": "", "build": ""})
+    assert paths(tmp_path) == [".gitignore", "build"]
+
+
+def test_gitignore_ignores_case_where_the_disk_does(tmp_path):
+    # Where the disk does not, the second name makes it seem so.
+    write(
+        tmp_path, {".gitignore": "Data/\n.git*", ".GITIGNORE": "Data/\n.git*", "dATA/a": "", "train.py": ""}
+    )
+    assert paths(tmp_path) == ["train.py"]
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    def locked(path, mode):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    write(tmp_path, {"open in Excel.csv": ""})
+    monkeypatch.setattr(Path, "open", locked)
+    with pytest.raises(SettingsError, match=r"Excel\.csv: Permission denied\. Close the program"):
+        paths(tmp_path)
+
+
+@posix_only
 def test_too_much_is_refused_by_name_before_it_is_read(tmp_path):
     write(tmp_path, {"train.py": "", "data/a": ""})
     with (tmp_path / "data/huge").open("wb") as sparse:
@@ -65,10 +125,51 @@ def test_no_file_can_land_outside_the_folder(path, monkeypatch):
         depot.missing([described(path)])
 
 
-def test_a_content_is_fetched_once_checked_and_removed_in_the_end():
-    def chunks(content):
-        return iter([np.frombuffer(part, np.uint8) for part in (content, b"")]).__next__
+@pytest.mark.parametrize("name", ["a?", 'a"b', "a|b", "dot.", "space ", "CONIN$", "nul .txt", "com\u00b9.py"])
+def test_a_name_that_windows_cannot_hold_is_refused_only_there(name, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    assert is_safe(f"{name}/a")
+    monkeypatch.setattr("platform.system", lambda: "Windows")
+    assert (is_safe(f"{name}/a"), is_safe("console/auxiliary.con")) == (False, True)
 
+
+def chunks(content):
+    return iter([np.frombuffer(part, np.uint8) for part in (content, b"")]).__next__
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["Model.py", "model.py"], "cannot tell 'model.py' from another name"),
+        (["Data", "data/a"], "cannot tell 'data/a' from another name"),
+        (["x" * 300], "cannot hold 'xxx"),
+        (["a/" * 500 + "a"], "not allowed"),
+    ],
+)
+def test_names_that_the_disk_confuses_or_cannot_hold_are_refused(names, message, monkeypatch):
+    def lay_out(files):
+        with Depot() as depot:
+            depot.store(*depot.missing(files), chunks(b""))
+            with depot.laid_out(files):
+                pass
+
+    # A disk that ignores case, as a Mac's does.
+    monkeypatch.setattr("lightning_fleet.jobs.depot.Path", lambda root, name="": Path(root, name.lower()))
+    with pytest.raises(ProtocolError, match=message):
+        lay_out(list(map(described, names)))
+
+
+def test_a_false_size_does_not_get_past_the_check_of_the_disk():
+    true = described("a", b"content")
+    false = File("b", 0, true.digest, is_executable=False)
+    with Depot() as depot:
+        with pytest.raises(ProtocolError, match="impossible size"):
+            depot.missing([false, true])
+        depot.store(true, chunks(b"content"))
+        assert depot.missing([false]) == [false]
+
+
+def test_a_content_is_fetched_once_checked_and_removed_in_the_end():
     files = [described("a", b"same"), described("b/c", b"same")]
     with Depot() as depot:
         [wanted] = depot.missing(files)
@@ -96,6 +197,7 @@ def test_the_packages_are_those_that_the_script_always_imports(tmp_path):
     assert packages.compare(versions) == (None, [])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
 def test_mlx_is_asked_for_by_its_own_name_and_not_by_one_platforms_backend():
     assert packages.versions_for(["mlx"]).keys() == {"Python", "lightning-fleet", "mlx"}
 
