@@ -11,6 +11,7 @@ from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.net import Bytes
 from lightning_fleet.net.buffers import allocate
+from lightning_fleet.terminal import printable
 
 Array = NDArray[Any]
 
@@ -52,7 +53,7 @@ def as_chunk(payload: Bytes, like: Array, sender: str) -> Array:
 
 def as_text(raw: bytes) -> str:
     """A peer's padded text, safe to print."""
-    return "".join(c if c.isprintable() else "?" for c in raw.rstrip(b"\0").decode(errors="replace"))
+    return printable(raw.rstrip(b"\0").decode(errors="replace"), limit=len(raw))
 
 
 def as_bytes(chunk: Array) -> Bytes:

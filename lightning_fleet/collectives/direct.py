@@ -87,7 +87,8 @@ def _open(group: Group, name: str, outgoing: Mapping[int, Array], incoming: Mapp
     given, taken = counts[group.rank]
     if given != taken:
         raise ValueError(f"In {name}, this rank's own input has {given} values but its output has {taken}.")
-    return Call(group, f"{name} of {dtypes.pop().name}", counts)
+    dtype = dtypes.pop().name
+    return Call(group, name if name.endswith(dtype) else f"{name} of {dtype}", counts)
 
 
 def _stream(

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_fleet.errors import PeerError, ProtocolError
 from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
+from lightning_fleet.terminal import size
 
 CHUNK_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
@@ -100,10 +101,20 @@ class Group:
         head = first[_LENGTH.size :]
         if length == len(head):
             return head
-        blob = np.empty(length, np.uint8)
-        blob[: len(head)] = head
-        for start in range(len(head), length, CHUNK_BYTES):
-            blob[start : start + CHUNK_BYTES] = self.receive(rank, tag)
+        if len(head) != min(length, CHUNK_BYTES):
+            raise self._miscounted(rank, length)
+        try:
+            blob = np.empty(length, np.uint8)
+        except (MemoryError, ValueError):
+            raise ProtocolError(
+                f"{self.name(rank)} is sending {size(length)}, more than this machine's memory holds."
+            ) from None
+        blob[:CHUNK_BYTES] = head
+        for start in range(CHUNK_BYTES, length, CHUNK_BYTES):
+            chunk, place = self.receive(rank, tag), blob[start : start + CHUNK_BYTES]
+            if len(chunk) != len(place):
+                raise self._miscounted(rank, length)
+            place[:] = chunk
         return blob
 
     def exchange(self, tag: str, blob: Buffer) -> list[Bytes]:
@@ -115,6 +126,9 @@ class Group:
 
     def _names(self, ranks: Iterable[int]) -> str:
         return ", ".join(self.name(rank) for rank in sorted(set(ranks) - {self.rank})) or "this machine"
+
+    def _miscounted(self, rank: int, length: int) -> ProtocolError:
+        return ProtocolError(f"{self.name(rank)} sent pieces that do not make up its {length} bytes.")
 
     def _deserted(self, ranks: Iterable[int]) -> PeerError:
         return PeerError(

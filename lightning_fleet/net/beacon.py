@@ -94,7 +94,7 @@ class Beacon:
             try:
                 sock.sendto(datagram, address)
             except OSError as error:  # The next announcement is the retry.
-                if sockets.is_denial(error):
+                if sockets.is_denial(error, address[0]):
                     self._problems.denied()
 
     def _receive(self, sock: socket.socket) -> None:

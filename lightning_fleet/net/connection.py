@@ -82,7 +82,7 @@ class Connection:
         for _ in range(_TURN_BATCHES):
             if not self.reading:
                 return
-            began = time.monotonic()
+            began = time.perf_counter()
             try:
                 count = self._tls.fill(scratch)
             except BlockingIOError:
@@ -96,7 +96,7 @@ class Connection:
             self._traffic.received += count
             self._deliver()
             if count >= _BULK_BYTES:
-                switch_interval.note_transfer(began, time.monotonic())
+                switch_interval.note_transfer(began, time.perf_counter())
             if count < len(scratch):
                 return
 
@@ -113,7 +113,7 @@ class Connection:
         for _ in range(_TURN_BATCHES):
             if not self.backlog_bytes:
                 break
-            began = time.monotonic()
+            began = time.perf_counter()
             try:
                 if not self._tls.unsent_bytes:
                     self._encrypt_batch()
@@ -126,7 +126,7 @@ class Connection:
                 return
             self._traffic.sent += count
             if count >= _BULK_BYTES:
-                switch_interval.note_transfer(began, time.monotonic())
+                switch_interval.note_transfer(began, time.perf_counter())
             if self._tls.unsent_bytes:
                 break
         self._await_space(self.backlog_bytes > 0)

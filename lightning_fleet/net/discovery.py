@@ -7,6 +7,7 @@ import ipaddress
 import itertools
 import socket
 import threading
+from typing import Any
 
 from lightning_fleet.net.beacon import Beacon
 from lightning_fleet.net.identity import Card
@@ -95,7 +96,7 @@ class Discovery:
         def look_up() -> None:
             try:
                 found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-                hosts.extend(dict.fromkeys(str(entry[4][0]) for entry in found))
+                hosts.extend(dict.fromkeys(_host(entry[4]) for entry in found))
             except (OSError, UnicodeError):
                 pass
             self._roster.thread.call_soon(done.set)
@@ -108,3 +109,8 @@ class Discovery:
 
     def _note_out_of_reach(self, host: str) -> None:
         self._problems.unusable_peer(host, "MACFLEET_INTERFACES names no interface that leads there.")
+
+
+def _host(address: tuple[Any, ...]) -> str:
+    """A Mac's .local name also has a link-local IPv6 address, which is of no use without its interface."""
+    return f"{address[0]}%{address[3]}" if len(address) == 4 and address[3] else str(address[0])

@@ -15,6 +15,7 @@ from lightning_fleet.net.types import MAX_MESSAGE_BYTES, Address, Bytes, Lane, P
 PREFIX = struct.Struct("<HI")
 MAX_HEADER_BYTES = 4096
 RECORD_BYTES = 16384  # The most that one TLS record holds.
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]  # With room to count on.
 
 
 class _Header(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -25,14 +26,14 @@ class Request(_Header, frozen=True):
     """Asks the lower id to use this connection for `lane`, in place of that `generation`."""
 
     lane: Lane
-    generation: int
+    generation: Count
 
 
 class Adopt(_Header, frozen=True):
     """The lower id's decision that this connection now carries `lane`."""
 
     lane: Lane
-    generation: int
+    generation: Count
 
 
 class Probe(_Header, frozen=True):
@@ -48,7 +49,7 @@ class Choice(_Header, frozen=True):
 
 
 class Message(_Header, frozen=True):
-    sequence: int
+    sequence: Count
     channel: str
     tag: str
 
@@ -56,13 +57,13 @@ class Message(_Header, frozen=True):
 class Ack(_Header, frozen=True):
     """Every message with a sequence number below `count` has arrived."""
 
-    count: int
+    count: Count
 
 
 class Urge(_Header, frozen=True):
     """Read the messages below `count` even if the inbox is full."""
 
-    count: int
+    count: Count
 
 
 class Signal(_Header, frozen=True):
@@ -83,7 +84,7 @@ class Whereabouts(_Header, frozen=True):
 class Goodbye(_Header, frozen=True):
     """The sender is closing, having sent `count` messages."""
 
-    count: int
+    count: Count
 
 
 class Farewell(_Header, frozen=True):

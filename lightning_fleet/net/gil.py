@@ -16,7 +16,10 @@ _STALL_SECONDS = 0.004
 
 
 class SwitchInterval:
-    """The interpreter has one, so all its meshes share one of these. Times are `time.monotonic()`."""
+    """The interpreter has one, so all its meshes share one of these.
+
+    Times are `time.perf_counter()`: on Windows `monotonic` moves in steps that would pass for stalls.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

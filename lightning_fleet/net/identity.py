@@ -32,10 +32,15 @@ class Card:
     number: int
     peer: PeerId
     port: int
-    name: str
+    raw_name: bytes
+    """As it was sent. Pairing covers it, and Pythons differ in which characters they can print."""
+
+    @property
+    def name(self) -> str:
+        return shown_name(self.raw_name.decode(errors="replace"))
 
     def encode(self) -> bytes:
-        name = self.name.encode(errors="replace")[:255]
+        name = self.raw_name[:255]
         return (
             CARD.pack(MAGIC, self.version, self.number, bytes.fromhex(self.peer), self.port, len(name)) + name
         )
@@ -45,11 +50,10 @@ class Card:
         if len(data) < CARD.size or not data.startswith(MAGIC):
             raise ProtocolError("it is not a macfleet process")
         _, version, number, peer, port, length = CARD.unpack_from(data)
-        name = data[CARD.size : CARD.size + length].decode(errors="replace")
-        return cls(version, number, peer.hex(), port, printable(name))
+        return cls(version, number, peer.hex(), port, data[CARD.size : CARD.size + length])
 
 
-def printable(name: str) -> str:
+def shown_name(name: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in name[:63]) or "machine"
 
 
@@ -83,7 +87,8 @@ class Identity:
         key = self._key.private_bytes(
             pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password)
         )
-        with tempfile.TemporaryDirectory(prefix="macfleet-") as folder:
+        # On Windows a virus scanner may still hold it when we are done. It is of no use to anyone.
+        with tempfile.TemporaryDirectory(prefix="macfleet-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "identity.pem")
             path.write_bytes(key + self._certificate.public_bytes(pem))
             for context in client, server:

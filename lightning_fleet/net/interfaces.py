@@ -11,7 +11,10 @@ from dataclasses import dataclass
 import psutil
 
 # Tunnels, Apple's peer-to-peer radios, and the private sides of virtual machines and containers.
-_NOT_SENSIBLE = re.compile(r"(gif|stf|anpi|ap|awdl|llw|p2p|XHC|vmnet|utun|tun|docker|virbr)\d+|bridge\d{3}")
+_NOT_SENSIBLE = re.compile(
+    r"(gif|stf|anpi|ap|awdl|llw|p2p|XHC|vmnet|vboxnet|utun|tun|docker|virbr)\d+|bridge\d{3}|br-[0-9a-f]{12}"
+    r"|vEthernet \((WSL.*|Default Switch|nat)\)|VMware Network Adapter VMnet\d+"
+)
 _LOOPBACK_NAMES = ("loopback", "lo", "lo0", "localhost", "127.0.0.1")
 
 
@@ -45,7 +48,8 @@ def scan() -> list[Interface]:
         Interface(name, entry.address, ipaddress.IPv4Network((entry.address, entry.netmask or 32), False))
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if name not in down and entry.family == socket.AF_INET and not is_loopback(entry.address)
+        if name not in down and entry.family == socket.AF_INET
+        if not is_loopback(entry.address) and entry.address != "0.0.0.0"  # which stands in during DHCP
     ]
 
 
@@ -66,7 +70,7 @@ class Interfaces:
             return False
         try:
             self._present = scan()
-        except OSError:  # An interface went away while it was being read.
+        except (OSError, RuntimeError):  # An interface went away while it was read. The second is Windows'.
             return False
         before, self.chosen = self.chosen, [*filter(self._is_chosen, self._present), *self._loopback]
         return self.chosen != before

@@ -47,7 +47,7 @@ class LoopThread:
         self._main = self.spawn(main)
 
     def start(self) -> None:
-        self._ticked_at = time.monotonic()
+        self._ticked_at = time.perf_counter()
         self._thread = threading.Thread(target=self._run, name="macfleet-net", daemon=True)
         self._thread.start()
 
@@ -57,7 +57,7 @@ class LoopThread:
 
     async def tick(self) -> None:
         await asyncio.sleep(TICK_SECONDS)
-        previous, self._ticked_at = self._ticked_at, time.monotonic()
+        previous, self._ticked_at = self._ticked_at, time.perf_counter()
         self.now += min(self._ticked_at - previous, _LONGEST_TICK_SECONDS)
         switch_interval.relax(self._ticked_at)
 
@@ -91,7 +91,8 @@ class LoopThread:
 
     def _run(self) -> None:
         with contextlib.closing(self.loop):
-            self.loop.run_until_complete(asyncio.wait([self._main]))
+            # The loop itself can fail, as Windows' does beyond 512 sockets.
+            self.guard(self.loop.run_until_complete, asyncio.wait([self._main]))
             while tasks := asyncio.all_tasks(self.loop):
                 for task in tasks:
                     task.cancel()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import socket
@@ -18,6 +19,7 @@ SERVICE = "_macfleet._tcp.local."
 _TTL_SECONDS = 120  # A killed process cannot withdraw its records.
 _REPEAT_SECONDS = 10.0
 _MAX_NAMES = 256
+_LOOKUP_MILLISECONDS = 3000
 # On macOS a unicast reply may go to the system's responder instead of to us.
 _MULTICAST_REPLY = zeroconf.DNSQuestionType.QM
 
@@ -47,13 +49,15 @@ class Mdns:
     async def refresh(self) -> None:
         hosts = [interface.host for interface in self._interfaces.external]
         changed, self._hosts = hosts != self._hosts, hosts
-        if hosts and (changed or self._thread.now - self._published_at > _REPEAT_SECONDS):
+        if not hosts:  # The address may come back the same, but without our place in the multicast group.
+            await self.close()
+        elif changed or self._thread.now - self._published_at > _REPEAT_SECONDS:
             self._published_at = self._thread.now
             try:
                 await self._publish()
             except (OSError, zeroconf.Error):  # Port 5353 may be held. The beacon covers until the retry.
                 await self.close()
-        for name in self._peers:
+        for name in reversed(self._peers):
             self._look_up(name)
 
     async def close(self) -> None:
@@ -65,7 +69,8 @@ class Mdns:
             # One goodbye now; zeroconf would space three over a quarter of a second.
             if (goodbye := service.zeroconf.generate_unregister_all_services()) is not None:
                 service.zeroconf.async_send(goodbye)
-            await service.async_close()
+            with contextlib.suppress(OSError):  # It raises again whatever stopped it from starting.
+                await service.async_close()
 
     async def _publish(self) -> None:
         if self._zeroconf is None:
@@ -91,12 +96,16 @@ class Mdns:
     def _on_change(self, name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
         if state_change is zeroconf.ServiceStateChange.Removed:
             self._peers.pop(name, None)
-        elif (match := self._ours.fullmatch(name)) and len(self._peers) < _MAX_NAMES:
+        elif match := self._ours.fullmatch(name):
             self._peers[name] = match[1]
+            if len(self._peers) > _MAX_NAMES:  # zeroconf keeps a dead name for 19 minutes, whatever its TTL.
+                del self._peers[next(iter(self._peers))]
             self._look_up(name)
 
     def _look_up(self, name: str) -> None:
-        if name not in self._resolving and not self._roster.is_reachable(self._peers[name]):
+        if name in self._resolving or len(self._resolving) >= _MAX_NAMES:
+            return
+        if not self._roster.is_reachable(self._peers[name]):
             self._resolving.add(name)
             self._thread.spawn(self._resolve(name, self._peers[name]))
 
@@ -104,7 +113,7 @@ class Mdns:
         info = AsyncServiceInfo(SERVICE, name)
         try:
             if self._zeroconf is not None:
-                await info.async_request(self._zeroconf.zeroconf, 3000, _MULTICAST_REPLY)
+                await info.async_request(self._zeroconf.zeroconf, _LOOKUP_MILLISECONDS, _MULTICAST_REPLY)
         except zeroconf.Error:  # It was closed meanwhile.
             return
         finally:

@@ -16,7 +16,7 @@ from lightning_fleet.invitation import Code
 from lightning_fleet.net.channel import Channel, Mailroom, fresh
 from lightning_fleet.net.discovery import Discovery
 from lightning_fleet.net.gil import switch_interval
-from lightning_fleet.net.identity import PROTOCOL_VERSION, Card, Identity, printable
+from lightning_fleet.net.identity import PROTOCOL_VERSION, Card, Identity, shown_name
 from lightning_fleet.net.interfaces import Interfaces
 from lightning_fleet.net.link import Link, State
 from lightning_fleet.net.listeners import Listeners
@@ -25,7 +25,7 @@ from lightning_fleet.net.pairing import Gate
 from lightning_fleet.net.paths import Path
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.roster import MeshListener, Roster
-from lightning_fleet.net.sockets import Stream
+from lightning_fleet.net.sockets import Stream, allow_enough_sockets
 from lightning_fleet.net.types import MAX_SIGNAL_BYTES, PeerId
 from lightning_fleet.settings import Settings
 
@@ -66,10 +66,12 @@ class Mesh:
             if self._started or self._linger is not None:
                 raise FleetError("A mesh can be started only once. Make a new one.")
             interfaces, thread, problems = self._interfaces, self._thread, self._problems
+            allow_enough_sockets()
             interfaces.refresh()
             listeners = Listeners(self._settings.port, interfaces, thread, problems, self._answer)
             self.port = listeners.port
-            card = Card(PROTOCOL_VERSION, self._code.number, self.me, self.port, self._settings.name)
+            name = shown_name(self._settings.name).encode()
+            card = Card(PROTOCOL_VERSION, self._code.number, self.me, self.port, name)
             try:
                 gate = Gate(self._code, self._identity, card, self._now)
             except OSError as error:
@@ -112,8 +114,8 @@ class Mesh:
         """Its `name` setting, which is the same wherever it is asked for."""
         link = self._links().get(peer)
         if peer == self.me:
-            return printable(self._settings.name)
-        return link.card.name if link else f"machine {printable(peer[:4])}"
+            return shown_name(self._settings.name)
+        return link.card.name if link else f"machine {shown_name(peer[:4])}"
 
     def name_of(self, peer: PeerId) -> str:
         """For messages: with a part of its id, if another machine that is still here has the same name."""

@@ -14,6 +14,7 @@ TLS 1.3, each side accepting exactly the certificate that the proofs covered
 from __future__ import annotations
 
 import hmac
+import ssl
 from collections.abc import Callable
 
 import spake2
@@ -48,7 +49,7 @@ class Gate:
     """Lets through the processes that prove they have the code, and remembers them."""
 
     def __init__(self, code: Code, identity: Identity, card: Card, clock: Callable[[], float]) -> None:
-        self.card = Card.decode(card.encode())  # As others will read it.
+        self.card = card
         self._password = code.reveal().encode(errors="surrogatepass")
         self._certificate = identity.certificate
         self._client, self._server = identity.contexts()
@@ -103,8 +104,11 @@ class Gate:
             raise ProtocolError("its certificate is not the one on its card")
         self._guesses.refund(host, self._clock())
         if card.peer not in self._paired:
-            self._client.load_verify_locations(cadata=certificate)
-            self._server.load_verify_locations(cadata=certificate)
+            try:
+                self._client.load_verify_locations(cadata=certificate)
+                self._server.load_verify_locations(cadata=certificate)
+            except (ssl.SSLError, ValueError):
+                raise ProtocolError("its certificate is not valid") from None
             self._paired[card.peer] = card, certificate
 
     async def _encrypt(self, stream: Stream, peer: PeerId, *, serving: bool) -> Card:

@@ -19,7 +19,7 @@ async def measure(stream: Stream) -> float:
     await stream.write(b"".join(frames.encode(frames.Probe())))
     rates = []
     for blocks in _BURST_BLOCKS:
-        switch_interval.shorten(time.monotonic())  # Or we might measure a busy interpreter.
+        switch_interval.shorten(time.perf_counter())  # Or we might measure a busy interpreter.
         began = time.perf_counter()
         for _ in range(blocks):
             await stream.write(_BLOCK)
@@ -36,7 +36,7 @@ async def measure(stream: Stream) -> float:
 async def absorb(stream: Stream) -> None:
     """The other end of `measure`, which hangs up when it knows enough."""
     for blocks in _BURST_BLOCKS:
-        switch_interval.shorten(time.monotonic())
+        switch_interval.shorten(time.perf_counter())
         for _ in range(blocks):
             await stream.read(len(_BLOCK))
             await asyncio.sleep(0)

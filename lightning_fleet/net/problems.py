@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -89,6 +90,8 @@ class Problems:
         self._note(host, f"Cannot use {host} in MACFLEET_PEERS: {reason}")
 
     def cannot_listen(self, address: Address, error: OSError) -> None:
+        if error.errno == errno.EADDRNOTAVAIL:  # The address has just gone, or is not ready yet.
+            return
         self._note(
             address,
             f"Cannot listen on {address[0]} port {address[1]}: {error.strerror}. "

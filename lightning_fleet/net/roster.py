@@ -181,9 +181,10 @@ class Roster:
         link.tell(frames.Whereabouts(peer, self._meaningful(link, addresses)))
 
     def _meaningful(self, link: Link, addresses: Iterable[Address]) -> tuple[Address, ...]:
-        """A loopback address means something only to a process on the same host."""
+        """A loopback address means something only on the same host, and an interface's name only here."""
         same_host = self._interfaces.is_mine(link.host or "0.0.0.0")
-        return tuple(each for each in addresses if same_host or not is_loopback(each[0]))[:MAX_ADDRESSES]
+        unscoped = (each for each in addresses if "%" not in each[0])
+        return tuple(each for each in unscoped if same_host or not is_loopback(each[0]))[:MAX_ADDRESSES]
 
 
 def _checked(address: Address) -> Address:

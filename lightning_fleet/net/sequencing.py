@@ -58,7 +58,7 @@ class Outbox:
     def acknowledge(self, count: int) -> None:
         if count > self.count:
             raise ProtocolError("it acknowledged a message that was never sent")
-        while len(self._written) + len(self._waiting) > self.count - max(count, 0):
+        while len(self._written) + len(self._waiting) > self.count - count:
             self.held_bytes -= (self._written or self._waiting).popleft()[1]
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import errno
 import os
+import re
 import socket
 import ssl
 import sys
@@ -20,6 +22,7 @@ from lightning_fleet.net.types import Address
 
 _IP_BOUND_IF = 25  # macOS; Python has no name for it.
 _SCRATCH_BYTES = 64 << 10
+_OPEN_FILES = 1024  # Linux's default, and the most that `select` copes with elsewhere in the program.
 
 
 class _HasDescriptor(Protocol):
@@ -55,6 +58,17 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_release_in_child)
 
 
+def allow_enough_sockets() -> None:
+    """A Mac starts with 256 open files, which a large fleet and a few strangers would use up."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:  # No limit is -1 on Linux.
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard), hard))
+
+
 def create(kind: socket.SocketKind, host: str = "") -> socket.socket:
     return prepare(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, kind))
 
@@ -83,8 +97,9 @@ def pin(sock: socket.socket, interface: Interface) -> None:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.name.encode())
 
 
-def is_denial(error: OSError) -> bool:
-    return error.errno == errno.EHOSTUNREACH
+def is_denial(error: OSError, host: str) -> bool:
+    """A Mac gives the same error for an IPv6 address on a network that has no IPv6."""
+    return error.errno == errno.EHOSTUNREACH and ":" not in host
 
 
 async def connect(address: Address, through: Interface | None) -> socket.socket:
@@ -94,17 +109,36 @@ async def connect(address: Address, through: Interface | None) -> socket.socket:
             pin(sock, through)
             sock.bind((through.host, 0))
         try:
-            sock.connect(address)
+            sock.connect(_with_scope(address))
         except BlockingIOError:
             await _ready(sock, write=True)
         except OSError as error:
-            raise SendDenied(*error.args) if is_denial(error) else error from None
+            raise SendDenied(*error.args) if is_denial(error, address[0]) else error from None
         if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
+            raise OSError(code, _describe(code))
     except BaseException:
         sock.close()
         raise
     return sock
+
+
+def _with_scope(address: Address) -> Address | tuple[str, int, int, int]:
+    """`connect` ignores the interface in fe80::1%en0, and wants its number apart."""
+    host, _, scope = address[0].partition("%")
+    if not scope:
+        return address
+    return (
+        host,
+        address[1],
+        0,
+        int(scope) if re.fullmatch("[0-9]{1,5}", scope) else socket.if_nametoindex(scope),
+    )
+
+
+def _describe(code: int) -> str:
+    if sys.platform == "win32":  # Its C library has no words for its sockets' errors.
+        return ctypes.FormatError(code).rstrip(".")
+    return os.strerror(code)
 
 
 class Stream:

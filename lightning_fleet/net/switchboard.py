@@ -22,6 +22,7 @@ from lightning_fleet.net.types import Address, Lane, PeerId
 
 GREETING_SECONDS = 3.0
 HANDSHAKE_SECONDS = 10.0
+MAX_REDIALS = 192  # With links and handshakes, within the 512 sockets that Windows can watch.
 _KNOCK_SECONDS = 1.5
 _UNFINISHED = "it did not finish its handshake"
 _FAILURES = (OSError, ProtocolError, WrongWords, TooManyGuesses)
@@ -50,6 +51,7 @@ class Switchboard:
         self._thread = thread
         self._problems = problems
         self._directory = directory
+        self._redials: dict[asyncio.Task[None], tuple[Address, Interface | None]] = {}
 
     async def answer(self, stream: Stream) -> None:
         with contextlib.suppress(*_FAILURES):
@@ -65,7 +67,12 @@ class Switchboard:
         """Try every address at once; the first to get through wins."""
         for address in link.addresses:
             for route in self._interfaces.routes(address[0]):
-                self._thread.spawn(self._redial(link, lane, address, route))
+                # Attempts at a dead address pile up, so repeats get only half of the room.
+                is_repeat = (address, route) in self._redials.values()
+                if len(self._redials) < (MAX_REDIALS // 2 if is_repeat else MAX_REDIALS):
+                    task = self._thread.spawn(self._redial(link, lane, address, route))
+                    self._redials[task] = address, route
+                    task.add_done_callback(self._redials.pop)
 
     async def follow(self, lead: Lead, leads: Leads) -> None:
         """Find out who is at an address, and link to it if it is one of ours."""

@@ -1,9 +1,11 @@
 """A mesh that records its events, and a proxy that does to connections what networks do."""
 
 import contextlib
+import random
 import selectors
 import socket
 import struct
+import sys
 import threading
 import time
 
@@ -13,6 +15,7 @@ from lightning_fleet.net import Mesh, sockets
 from lightning_fleet.settings import Settings
 
 PATIENCE = 30
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 def until(condition, timeout=PATIENCE):
@@ -26,6 +29,14 @@ def until(condition, timeout=PATIENCE):
 def until_linked(nodes):
     for node in nodes:
         node.wait_for(*(other for other in nodes if other is not node))
+
+
+def quiet_port():
+    """Free, and below those that the system hands out, so that it stays free while nothing holds it."""
+    for port in random.SystemRandom().sample(range(10_000, 27_000), 20):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def numbered(index, size=100_000):
@@ -106,11 +117,15 @@ class Proxy:
 
         monkeypatch.setattr(sockets, "connect", detour)
 
+    @property
+    def connections(self):
+        return len(self._ends) // 2
+
     def cut(self, *, reset):
         with self._lock:
             for sock in list(self._ends):
                 if reset:
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
                 self._drop(sock)
 
     def swallow(self):
@@ -135,7 +150,12 @@ class Proxy:
 
     def _run(self):
         while self._running:
-            for key, _ in self._selector.select(0.01):
+            try:
+                ready = self._selector.select(0.01)
+            except OSError:  # Windows cannot wait on no socket, nor on one that has just been closed.
+                ready = []
+                time.sleep(0.01)
+            for key, _ in ready:
                 with self._lock:
                     if isinstance(key.data, tuple):
                         self._accept(key.fileobj, key.data)

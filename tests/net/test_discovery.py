@@ -3,13 +3,12 @@ import dataclasses
 import errno
 import ipaddress
 import socket
-from types import SimpleNamespace
 
 import pytest
 
-from lightning_fleet.net import beacon, frames, interfaces, leads, sockets
+from lightning_fleet.net import beacon, frames, interfaces, leads
 from lightning_fleet.net.interfaces import Interface, Interfaces
-from tests.net.parts import Node, until, until_linked
+from tests.net.parts import Node, quiet_port, until, until_linked
 
 WIFI = Interface("en0", "192.0.2.10", ipaddress.IPv4Network("192.0.2.0/24"))
 CABLE = Interface("bridge0", "169.254.1.1", ipaddress.IPv4Network("169.254.0.0/16"))
@@ -58,7 +57,7 @@ def test_a_peer_without_a_port_is_asked_for_it(no_announcements, node, monkeypat
 
 
 def test_a_configured_peer_that_is_absent_is_reported_then_found(no_announcements, node):
-    b = node()
+    b = node(port=quiet_port())
     b.mesh.close()
     a = node(peers=b.address)
     a.wait_for_problem(f"Cannot connect to 127.0.0.1 port {b.mesh.port}")
@@ -122,9 +121,10 @@ def test_a_machine_whose_sockets_behave_like_a_macs_links(fail, node, invitation
     mac = Node(invitation)
     first_reads = iter(range(2))
     fail("setsockopt", errno.EINVAL, lambda level, *_: level == socket.IPPROTO_TCP).append(mac)
-    fail("recv", errno.ENOTCONN, lambda *_: next(first_reads, None) is not None).append(mac)
+    fail("recv_into", errno.ENOTCONN, lambda *_: next(first_reads, None) is not None).append(mac)
     with mac:
         assert mac.talks_with(node())
+    assert next(first_reads, None) is None
 
 
 def test_running_out_of_descriptors_pauses_accepting(no_announcements, fail, node):
@@ -137,14 +137,6 @@ def test_running_out_of_descriptors_pauses_accepting(no_announcements, fail, nod
     assert len(attempts) < 50
     victims.clear()
     assert a.talks_with(b)
-
-
-def test_on_a_mac_sockets_are_pinned_by_interface_index(monkeypatch):
-    options = []
-    monkeypatch.setattr(sockets, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(socket, "if_nametoindex", {"bridge0": 17}.get)
-    sockets.pin(SimpleNamespace(setsockopt=lambda *option: options.append(option)), CABLE)
-    assert options == [(socket.IPPROTO_IP, 25, 17)]
 
 
 def test_by_default_tunnels_are_not_searched_but_can_be_dialled(mac):
@@ -168,13 +160,15 @@ def test_a_missing_interface_is_reported_with_the_choices(mac):
     assert "bridge0 (169.254.1.1)" in problem
 
 
-def test_loopback_addresses_from_another_host_are_ignored(pair):
+def test_addresses_that_mean_something_only_on_another_host_are_ignored(pair):
     a, b = pair
     roster, link, done = a.mesh._roster, a.mesh._links()[b.me], []
 
     def hear():
         host, link.host = link.host, "192.0.2.7"
-        roster.on_whereabouts(link, frames.Whereabouts(b.me, (("127.0.0.1", 9), ("192.0.2.7", 9))))
+        roster.on_whereabouts(
+            link, frames.Whereabouts(b.me, (("127.0.0.1", 9), ("fe80::1%\0", 9), ("192.0.2.7", 9)))
+        )
         link.host = host
         done.append(link.own_addresses)
 

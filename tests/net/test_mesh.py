@@ -22,9 +22,19 @@ def small_buffers(monkeypatch):
 def clog(sender, receiver):
     """Send until the receiver's inbox and the sender's window are full; returns the MiB that fitted."""
     assert sender.talks_with(receiver)
+    outbox, link = sender.mesh._mailroom._outboxes[receiver.me], receiver.mesh._links()[sender.me]
+
+    def is_stuck():
+        """And not merely waiting for a thread's turn: all that was read has been acknowledged."""
+        with sender.mesh._mailroom.lock:
+            acknowledged = outbox.count - len(outbox._written) - len(outbox._waiting)
+            is_paused = sender.me in receiver.mesh._mailroom._paused
+            return is_paused and outbox.full and acknowledged == link._receipts.count
+
     for count in range(100):
+        until(lambda: not outbox.full or is_stuck())
         try:
-            sender.send(receiver, MIB, timeout=1)
+            sender.send(receiver, MIB, timeout=0.01)
         except TimeoutError:
             return count
     pytest.fail("the sender was never held back")
@@ -163,6 +173,7 @@ def test_byte_counts_match_the_wire(proxy, pair):
     a, b = pair
     assert a.talks_with(b)
     a.idle(0.5)
+    until(lambda: proxy.connections == 2)  # Handshakes, which are not counted, are over.
 
     def counts():
         meshes = a.mesh, b.mesh
@@ -173,9 +184,12 @@ def test_byte_counts_match_the_wire(proxy, pair):
     for index, size in enumerate([10] * 500 + [20_000] * 100 + [3_000_000]):
         a.send(b, numbered(index, size))
         b.receive(a)
-    wire, sent, received = counts() - before
-    assert sent == pytest.approx(wire, abs=500)
-    assert received == pytest.approx(wire, abs=500)
+
+    def agree():
+        wire, sent, received = counts() - before
+        return (sent, received) == pytest.approx((wire, wire), abs=500)
+
+    until(agree)  # A sender counts its bytes after the write, by when they may have been read.
 
 
 def test_a_bug_on_the_thread_reaches_callers_and_peers(pair):

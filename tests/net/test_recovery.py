@@ -9,7 +9,7 @@ import pytest
 from lightning_fleet.errors import FleetError
 from lightning_fleet.net import link, mesh
 from lightning_fleet.testing import start
-from tests.net.parts import PATIENCE, Node, numbered, until
+from tests.net.parts import PATIENCE, Node, numbered, quiet_port, until
 
 
 def stream(sender, receiver, count, fault, every):
@@ -45,11 +45,16 @@ def test_broken_connections_lose_and_repeat_nothing(proxy, pair, reset):
 def test_an_outage_loses_nothing_and_is_not_met_with_a_busy_loop(proxy, pair):
     a, b = pair
 
+    def awake():
+        """By the clocks that pace their dialling. Under load a tick counts for more than its usual time."""
+        return a.mesh._now() + b.mesh._now()
+
     def outage():
         proxy.swallow()
-        connections, ticks = len(proxy.streams) // 2, a.ticks + b.ticks
+        connections, began = len(proxy.streams) // 2, awake()
         a.idle(2.5)
-        assert 0 < len(proxy.streams) // 2 - connections < (a.ticks + b.ticks - ticks) / 4
+        until(lambda: len(proxy.streams) // 2 > connections)
+        assert len(proxy.streams) // 2 - connections < 2.5 * (awake() - began)
         proxy.swallowing = False
 
     assert stream(a, b, 40, outage, 40)
@@ -123,9 +128,7 @@ def test_a_killed_process_is_gone_though_its_forked_child_lives(node, invitation
 
 
 def test_a_process_whose_port_is_taken_over_is_gone(node, invitation):
-    a = node()
-    port = a.mesh.port
-    a.mesh.close()
+    port = quiet_port()
     b, machine = node(), start(echo, invitation, port)
     ask(b)
     (first,) = b.mesh.peers()

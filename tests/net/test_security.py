@@ -1,18 +1,25 @@
+import asyncio
 import contextlib
 import logging
 import socket
 import ssl
+from collections import Counter
+from unittest import mock
 
 import psutil
 import pytest
 import spake2
+import zeroconf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lightning_fleet.errors import ProtocolError
 from lightning_fleet.invitation import Code
-from lightning_fleet.net import MAX_MESSAGE_BYTES, beacon, frames, guesses, listeners, mesh, switchboard
+from lightning_fleet.net import MAX_MESSAGE_BYTES, beacon, frames, guesses, listeners, mdns, mesh, switchboard
 from lightning_fleet.net.guesses import GuessLimit
-from lightning_fleet.net.identity import CARD, PROTOCOL_VERSION, Card, Identity
+from lightning_fleet.net.identity import CARD, PROTOCOL_VERSION, Card, Identity, peer_id
+from lightning_fleet.net.interfaces import Interfaces
+from lightning_fleet.net.pairing import Gate
 from tests.net.parts import PATIENCE, numbered, until, until_linked
 
 
@@ -34,12 +41,22 @@ def call(node):
 
 
 def card(code, peer="00" * 8, port=1):
-    return Card(PROTOCOL_VERSION, code.number, peer, port, "stranger").encode()
+    return Card(PROTOCOL_VERSION, code.number, peer, port, b"stranger").encode()
+
+
+def read_exactly(sock, count):
+    """MSG_WAITALL does not wait on a socket with a timeout, and Windows refuses it there."""
+    data = b""
+    while len(data) < count:
+        more = sock.recv(count - len(data))
+        assert more
+        data += more
+    return data
 
 
 def read_card(sock):
-    fixed = sock.recv(CARD.size, socket.MSG_WAITALL)
-    return Card.decode(fixed + sock.recv(fixed[-1], socket.MSG_WAITALL))
+    fixed = read_exactly(sock, CARD.size)
+    return Card.decode(fixed + read_exactly(sock, fixed[-1]))
 
 
 def is_dropped(sock):
@@ -143,8 +160,15 @@ def test_claiming_a_members_id_does_not_replace_its_key(node, invitation, holder
     assert victim.talks_with(target)
 
 
-def test_a_strangers_bytes_disturb_nothing(pair, invitation):
-    a, b = pair
+def own_seats():
+    return {
+        each.laddr for each in psutil.Process().net_connections("udp4") if each.laddr.port in beacon.SEATS
+    }
+
+
+def test_a_strangers_bytes_disturb_nothing(node, invitation):
+    earlier = own_seats()
+    a, b = node(), node()
     assert a.talks_with(b)
     hello = card(invitation) + b"U"
     bad_point = b"\x21\x00A" + b"\xff" * 32 + b"\x00\x00" * 2
@@ -159,9 +183,7 @@ def test_a_strangers_bytes_disturb_nothing(pair, invitation):
         with call(a) as sock:
             sock.sendall(data)
             assert is_dropped(sock)
-    seats = [
-        each.laddr for each in psutil.Process().net_connections("udp4") if each.laddr.port in beacon.SEATS
-    ]
+    seats = own_seats() - earlier
     assert len(seats) == 2
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         for data in [b"", b"?MACFLEET", *junk, b"?" + card(invitation, b.me, port=0)]:
@@ -173,7 +195,7 @@ def test_a_strangers_bytes_disturb_nothing(pair, invitation):
 
 
 def test_a_name_from_the_network_stays_text():
-    hostile = Card(1, 1, "00" * 8, 1, "\x1b[2J\n" + "x" * 300)
+    hostile = Card(1, 1, "00" * 8, 1, b"\x1b[2J\n" + b"x" * 300)
     assert Card.decode(hostile.encode()).name == "?[2J?" + "x" * 58
 
 
@@ -192,6 +214,65 @@ def test_a_flood_of_idle_connections_crowds_out_only_itself(node, monkeypatch):
         assert a.talks_with(node())
 
 
+@pytest.mark.parametrize("stage", ["silent", "half a card", "pairing", "a member's id", "half a TLS record"])
+def test_members_reconnect_through_a_flood_of_stalled_handshakes(proxy, pair, invitation, monkeypatch, stage):
+    monkeypatch.setattr(switchboard, "HANDSHAKE_SECONDS", 10 * PATIENCE)
+    a, b = pair
+    assert a.talks_with(b)
+    with contextlib.ExitStack() as stack:
+        for target, other in (a, b), (b, a):  # Both, or the one that is spared would be dialled instead.
+            opening = {
+                "silent": b"",
+                "half a card": card(invitation)[:12],
+                "pairing": card(invitation) + b"U",
+                "a member's id": card(invitation, other.me) + b"K",
+                "half a TLS record": card(invitation, other.me) + b"K\x16\x03\x01\x02\x00\x01",
+            }[stage]
+            flood = []
+            for _ in range(listeners.MAX_HANDSHAKES + 1):
+                flood.append(stack.enter_context(call(target)))
+                flood[-1].sendall(opening)
+            if stage == "pairing":  # Either way, a limit has been reached.
+                target.wait_for_problem("too many wrong codes")
+            else:
+                assert is_dropped(flood[0])
+        links = len(a.linked)
+        proxy.cut(reset=True)
+        until(lambda: len(a.linked) > links)
+        assert a.talks_with(b)
+    assert a.gone == b.gone == []
+
+
+def test_a_flood_does_not_evict_a_handshake_from_another_address():
+    async def flood():
+        thread = mock.Mock(spawn=asyncio.create_task)
+        door = listeners.Listeners(
+            0, Interfaces(["loopback"]), thread, None, lambda stream: asyncio.sleep(999)
+        )
+        with contextlib.closing(door):
+            for host in ["192.0.2.1", *["192.0.2.66"] * 200]:
+                door._accept(mock.Mock(accept=lambda host=host: (mock.Mock(fileno=lambda: -1), (host, 9))))
+            await asyncio.sleep(0)
+            return Counter(door._handshakes.values())
+
+    assert asyncio.run(flood()) == {"192.0.2.1": 1, "192.0.2.66": listeners.MAX_HANDSHAKES - 1}
+
+
+def test_dead_names_do_not_keep_a_newcomer_from_being_looked_up():
+    asked = []
+    roster = mock.Mock(is_reachable=lambda peer: not asked.append(peer))
+    service = mdns.Mdns(Card(1, 7, "00" * 8, 1, b""), None, roster)
+    for index in range(1000):
+        service._on_change(f"7-{index:016x}.{mdns.SERVICE}", zeroconf.ServiceStateChange.Added)
+    assert (asked[-1], len(service._peers)) == (f"{999:016x}", 256)
+
+
+def test_a_members_empty_certificate_is_refused(invitation):
+    gate = Gate(invitation, Identity(), Card(1, 7, "00" * 8, 1, b""), lambda: 0.0)
+    with pytest.raises(ProtocolError, match="certificate is not valid"):
+        gate._remember("192.0.2.1", Card(1, 7, peer_id(b""), 1, b""), b"")
+
+
 def test_a_member_that_sends_an_oversize_frame_is_cut_off_by_name(pair):
     a, b = pair
     assert a.talks_with(b)
@@ -201,9 +282,9 @@ def test_a_member_that_sends_an_oversize_frame_is_cut_off_by_name(pair):
     until(lambda: b.gone == [a.me])
 
 
-def test_guesses_are_capped_without_locking_out_members(proxy, pair, invitation, monkeypatch):
+def test_guesses_are_capped_without_locking_out_members(proxy, node, invitation, monkeypatch):
     monkeypatch.setattr(guesses, "SOURCE_REFILL_SECONDS", 1e6)
-    a, b = pair
+    pair = a, b = node(), node()
     assert a.talks_with(b)
 
     def is_offered_a_guess(node):
@@ -213,7 +294,7 @@ def test_guesses_are_capped_without_locking_out_members(proxy, pair, invitation,
             return bool(sock.recv(1))
 
     for each in pair:
-        assert 20 <= sum(is_offered_a_guess(each) for _ in range(40)) <= guesses.SOURCE_BURST + 1
+        assert 20 <= sum(is_offered_a_guess(each) for _ in range(40)) <= guesses.SOURCE_BURST
     a.wait_for_problem("too many wrong codes")
     proxy.cut(reset=True)
     assert a.talks_with(b)
