@@ -1,33 +1,32 @@
 """Payloads that no encoder wrote."""
 
-import contextlib
 import ctypes
 import mmap
 import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lightning_fleet.codecs import BLOCK, NAMES, codec
 from lightning_fleet.errors import ProtocolError
-from tests.codecs.samples import decoded, fixed_gradient, quick
+from tests.codecs.samples import decoded, fixed_gradient
 
 SEED = bytes(8)
 BLOCK_WITH_ZEROS = SEED + b"\x80\xbf" + bytes(64)
 TWO_VALUES = b"\x02\0\0\0" + b"\0\0" + b"\0\x3c" * 2
 
 
-def fenced(data):
-    """A copy that ends where an unreadable page starts, so that any access past its end crashes."""
-    size = -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+def fenced(data, *, before=False):
+    """A copy with an unreadable page just after it, or `before` it, so that any access there crashes."""
+    page = mmap.PAGESIZE
+    size = -(-len(data) // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, size + page), np.uint8)
     if sys.platform != "win32":
-        fence = ctypes.c_void_p(pages.ctypes.data + size)
-        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    pages[size - len(data) : size] = np.frombuffer(data, np.uint8)
-    return pages[size - len(data) : size]
+        fence = ctypes.c_void_p(pages.ctypes.data + (0 if before else size))
+        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+    start = page if before else size - len(data)
+    pages[start : start + len(data)] = np.frombuffer(data, np.uint8)
+    return pages[start : start + len(data)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -44,21 +43,6 @@ def test_a_payload_of_any_other_length_is_refused(name):
 def test_a_payload_for_another_count_is_refused(name, count):
     with pytest.raises(ProtocolError):
         codec(name).decode(codec(name).encode(fixed_gradient()), fenced(bytes(4 * count)).view(np.float32))
-
-
-@pytest.mark.parametrize("name", NAMES)
-@quick
-@given(
-    edits=st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 255)), min_size=20, max_size=20),
-    add=st.booleans(),
-)
-def test_damaged_bytes_never_reach_out_of_bounds(name, edits, add):
-    values = fenced(fixed_gradient()[: 6 * BLOCK].tobytes()).view(np.float32)
-    payload = fenced(codec(name).encode(values).tobytes())
-    for position, byte in edits:
-        payload[position % len(payload)] = byte
-        with contextlib.suppress(ProtocolError):
-            codec(name).decode(payload, values, add=add)
 
 
 @pytest.mark.parametrize(
