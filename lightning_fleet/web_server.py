@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import socket
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.settings import Endpoint
 
 if TYPE_CHECKING:
     from aiohttp import web
+
+MAX_IDLE = 256  # connections without a whole request
+_IDLE_SECONDS = 75.0
+_OPEN_FILES = 10_240  # the most that macOS is sure to grant
 
 
 def is_loopback(host: str) -> bool:
@@ -24,9 +31,74 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
         raise SettingsError(
-            f"Cannot listen on {Endpoint(host, port)}: {error.strerror}. Choose another --port or address."
+            f"Cannot listen on {Endpoint(host, port)}: {cause}. Choose another --port or address."
         ) from None
+
+
+def serve(app: web.Application, listener: socket.socket) -> None:
+    """Until it is interrupted."""
+    import asyncio  # slow, and every command imports this module
+
+    async def for_ever() -> None:
+        async with running(app, listener):
+            await asyncio.Event().wait()
+
+    _allow_more_files()
+    asyncio.run(for_ever())
+
+
+@contextlib.asynccontextmanager
+async def running(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    """A client that disconnects cancels its handler. Idle connections make way, the oldest first."""
+    import asyncio
+
+    from aiohttp import web
+
+    handling: dict[Any, web.Request] = {}  # by connection
+
+    @web.middleware
+    async def note(
+        request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        handling[request.protocol] = request
+        try:
+            return await handler(request)
+        finally:
+            del handling[request.protocol]
+
+    def accept() -> Any:
+        assert runner.server is not None
+        busy = {connection for connection, request in handling.items() if request.content.is_eof()}
+        idle = [each for each in runner.server.connections if each.transport and each not in busy]
+        for connection in idle[: 1 - MAX_IDLE]:
+            connection.force_close()
+        return runner.server()
+
+    app.middlewares.insert(0, note)
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, keepalive_timeout=_IDLE_SECONDS, shutdown_timeout=1
+    )
+    await runner.setup()
+    server = await asyncio.get_running_loop().create_server(accept, sock=listener)
+    try:
+        yield
+    finally:
+        server.close()
+        await runner.cleanup()
+
+
+def _allow_more_files() -> None:
+    """A Mac allows 256 at first, so clients could leave none for the fleet's own links."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def url(listener: socket.socket) -> str:

@@ -10,28 +10,36 @@ import click
 
 from lightning_fleet.console import fleet_commands, job_commands, machine_commands
 from lightning_fleet.console.serve_command import serve
-from lightning_fleet.errors import FleetError, SettingsError
+from lightning_fleet.jobs.program import program
 from lightning_fleet.terminal import show_messages
 
-_INTERRUPTED = 130
+_ENDINGS = "SIGTERM", "SIGHUP", "SIGBREAK"  # the last two come when a terminal closes, each on its systems
+
+
+class _Terminated(KeyboardInterrupt):
+    """It cleans up as Ctrl-C does. Its argument is the signal, which a job's process may not have had."""
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated(number)
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        """A script gets its arguments as `python` would give them, with no wildcards expanded on Windows."""
+        return super().main(*arguments, **keywords | {"windows_expand_args": False})
+
     def invoke(self, context: click.Context) -> Any:
-        for name in ("SIGTERM", "SIGHUP"):  # clean up as for Ctrl-C, when a terminal closes too
-            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-                signal.signal(getattr(signal, name), signal.default_int_handler)
+        for number in (getattr(signal, name) for name in _ENDINGS if hasattr(signal, name)):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _terminate)
         show_messages()
         try:
-            return super().invoke(context)
-        except BrokenPipeError:
-            raise
-        except (FleetError, OSError) as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(2 if isinstance(error, SettingsError) else 1)
-        except KeyboardInterrupt:
+            with program():
+                return super().invoke(context)
+        except KeyboardInterrupt as stop:
             click.echo("Stopped.", err=True)
-            sys.exit(_INTERRUPTED)
+            sys.exit(128 + (stop.args[0] if isinstance(stop, _Terminated) else signal.SIGINT))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -107,11 +107,8 @@ def network(settings: Settings) -> Iterator[Finding]:
                     "Multicast", "warning", f"{interface.name} cannot send it: {error.strerror}.", fix
                 )
         else:
-            text = (
-                f"{interface.name} ({interface.host}) may send it. If the network drops it, set "
-                "MACFLEET_PEERS."
-            )
-            yield Finding("Multicast", "ok", text)
+            text = f"{interface.name} ({interface.host}) may send it."
+            yield Finding("Multicast", "ok", f"{text} If the network drops it, set MACFLEET_PEERS.")
 
 
 def firewall() -> Finding:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
+import platform
 import sys
 import time
 from typing import TYPE_CHECKING
@@ -58,7 +60,7 @@ def join(code: str | None, yes: bool) -> None:
     from lightning_fleet.jobs.lobby import Lobby
 
     settings = options.with_code(code)
-    if not (yes or sys.stdin.isatty()):
+    if not (yes or _has_keyboard()):
         raise SettingsError(
             "There is no terminal in which to ask before each job. To run them all, add --yes."
         )
@@ -110,11 +112,19 @@ def status(code: str | None, watch: bool, web: bool, port: int, as_json: bool) -
     from lightning_fleet.console.snapshot import Watcher
     from lightning_fleet.jobs.lobby import Lobby
 
+    if (web and (watch or as_json)) or (port and not web):
+        raise SettingsError("--port needs --web, which goes with neither --watch nor --json.")
     with Lobby(dataclasses.replace(options.with_code(code), port=0), "watching") as lobby:
         if not (watch or web):
             return _report(lobby, Watcher(lobby), as_json)
         with contextlib.suppress(KeyboardInterrupt):
             return _serve(Watcher(lobby), port) if web else _watch(Watcher(lobby), as_json)
+
+
+def _has_keyboard() -> bool:
+    """Windows calls NUL a terminal too, but Python opens only a real console as more than a file."""
+    is_file = isinstance(getattr(sys.stdin.buffer, "raw", None), io.FileIO)
+    return sys.stdin.isatty() and not (is_file and platform.system() == "Windows")
 
 
 def _report(lobby: Lobby, watcher: Watcher, as_json: bool) -> None:
@@ -153,7 +163,7 @@ def _serve(watcher: Watcher, port: int) -> None:
 
     listener = web_server.listen("127.0.0.1", port)
     click.echo(f"The dashboard is at {web_server.url(listener)}. Ctrl-C ends it.")
-    web.serve(listener, watcher.look)
+    web_server.serve(web.application(watcher.look), listener)
 
 
 COMMANDS = up, join, pair, status

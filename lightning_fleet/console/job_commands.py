@@ -12,10 +12,11 @@ import click
 import msgspec
 
 from lightning_fleet.console import options
-from lightning_fleet.console.launching import launch, require
+from lightning_fleet.console.launching import launch
 from lightning_fleet.errors import SettingsError
+from lightning_fleet.extras import require
 from lightning_fleet.registration import ACCELERATE_MARKER
-from lightning_fleet.settings import FILE_VARIABLE, Settings
+from lightning_fleet.settings import FILE_VARIABLE
 from lightning_fleet.terminal import printable, size
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _max_size = click.option(
-    "--max-size", type=options.Quantity(), default="200MB", show_default=True, help="The most to send."
+    "--max-size", type=options.SIZE, default="200MB", show_default=True, help="The most to send."
 )
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 
@@ -58,14 +59,14 @@ def run(
     from lightning_fleet.jobs.owner import Job
     from lightning_fleet.jobs.project import Project
 
-    script = Path(os.path.abspath(script))  # noqa: PTH100  # a link stays where it is
+    script, *included = map(_from_here, (script, *include))
     root = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
-    project = Project(root) if local else Project.of_folder(root, [script, *include], int(max_size))
+    project = Project(root) if local else Project.of_folder(root, [script, *included], int(max_size))
     modules = packages.imports_of(script)
     is_lightning = modules & _LIGHTNING and "accelerate" not in modules
     variables = {} if is_lightning else {ACCELERATE_MARKER: "true"}  # as `accelerate launch` would
     job = Job([f"./{script.relative_to(root).as_posix()}", *arguments], project, modules, variables)
-    sys.exit(launch(job, Settings.resolve(code=code, nodes=nodes), local))
+    sys.exit(launch(job, options.for_job(code, nodes, local), local))
 
 
 @click.command()
@@ -87,7 +88,7 @@ def train(
     if recipe is not None:
         job = _fine_tuning(recipe.absolute(), int(max_size), is_local=bool(local))
         os.environ.update({name: str(job.project.root / value) for name, value in job.variables.items()})
-    settings = Settings.resolve(code=code, nodes=nodes)
+    settings = options.for_job(code, nodes, local)
     if recipe is None:
         job = Job(["-m", "lightning_fleet.jobs.demo"], Project(Path.cwd()), ["lightning"])
         local = local or (None if settings.code or settings.nodes else 3)
@@ -99,10 +100,10 @@ def train(
 @options.local
 @options.code_option
 @click.option(
-    "--parameters", type=options.Quantity(), default="125M", show_default=True, help="The model's size."
+    "--parameters", type=options.NUMBER, default="125M", show_default=True, help="The model's size."
 )
 @click.option(
-    "--trainable", type=options.Quantity(), help="How many of them are trained, as with LoRA. [default: all]"
+    "--trainable", type=options.NUMBER, help="How many of them are trained, as with LoRA. [default: all]"
 )
 @click.option(
     "--tokens", type=click.IntRange(1), default=2048, show_default=True, help="In one machine's batch."
@@ -122,7 +123,7 @@ def bench(
     from lightning_fleet.jobs.project import Project
     from lightning_fleet.jobs.verdict import Measurements, judge
 
-    settings = Settings.resolve(code=code, nodes=nodes)
+    settings = options.for_job(code, nodes, local)
     if (local or settings.nodes) == 1 or (trainable or 0) > parameters:
         raise SettingsError(
             "A benchmark needs two machines or more, and --trainable cannot exceed --parameters."
@@ -152,6 +153,13 @@ def bench(
     )
 
 
+def _from_here(path: Path) -> Path:
+    """Through the working folder, by whatever name it was given: on a Mac, /tmp is /private/tmp."""
+    path, here = Path(os.path.abspath(path)), Path.cwd()  # noqa: PTH100  # a link stays where it is
+    same = (folder for folder in reversed(path.parents) if folder.is_dir() and folder.samefile(here))
+    return next((here / path.relative_to(folder) for folder in same), path)
+
+
 def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
     """Mistakes in the recipe and in the data are found here, before any machine is asked."""
     from lightning_fleet.jobs import texts
@@ -167,11 +175,12 @@ def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
         modules.append("datasets")
     require("lora", *modules)
     if not is_local and any(
-        Path(name).is_absolute() or ".." in Path(name).parts
+        Path(name).anchor or ".." in Path(name).parts or "\\" in name
         for name in (recipe.data, recipe.model, recipe.output)
     ):
         raise SettingsError(
-            f"Other machines cannot follow paths that lead out of {root}. Move or link them there."
+            f"Other machines can follow only paths that stay inside {root} and are written with /. "
+            "Move or link the files there."
         )
     project = (
         Project(root) if is_local else Project.of_paths(root, [path, *recipe.local_paths(root)], max_size)

@@ -58,21 +58,20 @@ def info(as_json: bool) -> None:
 
 
 @click.command()
-@options.code_option
+@options.code_argument
 @options.as_json
 def doctor(code: str | None, as_json: bool) -> None:
     """Check this machine's accelerator, heat, power, network and cables. Exits with 1 if it finds a problem.
 
-    With a code, it also asks the fleet's machines about their Thunderbolt cables.
+    With CODE, it also asks the fleet's machines about their Thunderbolt cables.
     """
     from lightning_fleet.console.doctor import examine
     from lightning_fleet.jobs.lobby import Lobby
     from lightning_fleet.membership.presence import read_wiring
 
     settings, own = Settings.resolve(code=code, port=0), read_wiring()
-    wirings = {
-        frozenset(own.cables): (settings.name, own)
-    }  # one for each machine, however many processes it has
+    # One for each machine, however many processes it has.
+    wirings = {frozenset(own.cables): (settings.name, own)}
     if settings.code and own.cables:
         with Lobby(settings, "watching") as lobby:
             others = lobby.survey(

@@ -27,16 +27,28 @@ nodes = click.option(
 local = click.option("--local", type=_COUNT, help="Run so many processes on this machine instead.")
 
 
-class Quantity(click.ParamType):  # type: ignore[type-arg]  # older releases take no argument
-    """A number such as 125M or 1.5GB."""
-
-    name = "amount"
+class _Amount(click.ParamType):  # type: ignore[type-arg]  # older releases take no argument
+    def __init__(self, name: str, units: dict[str, float], example: str) -> None:
+        self.name, self._units, self._example = name, units | {"": 1}, example
 
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> float:
-        match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(k|m|g|b)?b?", str(value).strip().lower())
-        if not match or not float(match[1]):
-            self.fail(f"{value!r} is not a number such as 125M or 1.5G.", parameter, context)
-        return float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}.get(match[2], 1)
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?(?:e\d)?) *([a-z]*)", str(value).strip().lower())
+        if not match or not float(match[1]) or match[2] not in self._units:
+            self.fail(f"{value!r} is not a {self.name} such as {self._example}.", parameter, context)
+        return float(match[1]) * self._units[match[2]]
+
+
+_SCALES = {"k": 1e3, "m": 1e6, "g": 1e9}
+_BYTES = {f"{letter}b": scale for letter, scale in _SCALES.items()} | {"b": 1}
+# A B is a billion parameters, and one byte.
+NUMBER = _Amount("number", _SCALES | {"b": 1e9}, "125M or 7B")
+SIZE = _Amount("size", _SCALES | _BYTES | {"kib": 2**10, "mib": 2**20, "gib": 2**30}, "200MB or 1.5GB")
+
+
+def for_job(code: str | None, nodes: int | None, local: int | None) -> Settings:
+    if local and (code or nodes):
+        raise SettingsError("--local makes a fleet of its own on this machine. Leave --nodes and --code out.")
+    return Settings.resolve(code=code, nodes=nodes)
 
 
 def with_code(code: str | None) -> Settings:

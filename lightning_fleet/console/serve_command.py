@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,10 +13,11 @@ import msgspec
 
 from lightning_fleet import web_server
 from lightning_fleet.console import options
-from lightning_fleet.console.launching import launch, require
+from lightning_fleet.console.launching import launch
 from lightning_fleet.errors import SettingsError
+from lightning_fleet.extras import require
 from lightning_fleet.serving.options import VARIABLE, Choice, Dtype, Engine, Options, Parallel
-from lightning_fleet.settings import API_KEY_VARIABLE, Settings
+from lightning_fleet.settings import API_KEY_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEFAULTS = Options()
@@ -50,7 +52,7 @@ def _option(name: str, kind: Any, text: str) -> Callable[[F], F]:
 )
 @_option("--max-running", click.IntRange(1, 256), "Requests that each model works on at once.")
 @_option("--max-queue", click.IntRange(0, 4096), "Requests that may wait for each model.")
-@_option("--max-memory", options.Quantity(), "The most to use on each machine, such as 6GB.")
+@_option("--max-memory", options.SIZE, "The most to use on each machine, such as 6GB.")
 @click.option("--dry-run", is_flag=True, help="Show the placement and its reason, and load nothing.")
 @options.as_json
 def serve(
@@ -77,15 +79,15 @@ def serve(
             f"Others could reach --host {asked.host}, so it needs an API key. Set {API_KEY_VARIABLE}, "
             "or --api-key."
         )
-    if asked.api_key is not None and not (len(asked.api_key) >= _SHORTEST_KEY and asked.api_key.isascii()):
+    if asked.api_key is not None and not re.fullmatch(f"[!-~]{{{_SHORTEST_KEY},}}", asked.api_key):
         raise SettingsError(
-            f"An API key needs at least {_SHORTEST_KEY} ASCII characters, because guesses are not limited."
+            f"An API key needs at least {_SHORTEST_KEY} ASCII characters and no spaces, "
+            "because guesses are not limited."
         )
-    modules = require("serve", "transformers", "peft") + (
-        require("mlx", "mlx_lm") if asked.engine == "mlx" else []
-    )
+    modules = require("serve", "transformers", "peft")
+    modules += require("mlx", "mlx", "mlx_lm") if asked.engine == "mlx" else []
     secret = {VARIABLE: msgspec.json.encode(asked).decode()}
     job = Job(
         ["-m", "lightning_fleet.serving"], Project(Path.cwd()), ["torch", *modules], own_variables=secret
     )
-    sys.exit(launch(job, Settings.resolve(code=code, nodes=nodes), local))
+    sys.exit(launch(job, options.for_job(code, nodes, local), local))

@@ -21,7 +21,7 @@ def stay_awake() -> contextlib.AbstractContextManager[None]:
         case "Windows":
             return _execution_state()
         case _:
-            return _while_running("systemd-inhibit", "--what=idle", "--why=Training on a fleet", "cat")
+            return _while_running("systemd-inhibit", "--what=idle", "--why=Working in a fleet", "cat")
 
 
 @contextlib.contextmanager

@@ -37,6 +37,8 @@ def output_of(program: str, *arguments: str, slow: bool = False) -> str:
                 timeout=SLOW_TIME_LIMIT if slow else TIME_LIMIT,
                 check=True,
                 close_fds=os.name == "nt",  # False allows posix_spawn, so the trainer is not forked
+                # With our console, PowerShell would leave its own code page there.
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
             output.seek(0)
             return _decoded(output.read(SIZE_LIMIT + 1))

@@ -14,6 +14,7 @@ import torch
 
 from lightning_fleet import collectives
 from lightning_fleet.collectives import Group
+from lightning_fleet.jobs.program import program
 from lightning_fleet.jobs.verdict import Measurements, Speed
 from lightning_fleet.net import Bytes
 from lightning_fleet.pytorch.memory import best_device
@@ -42,6 +43,7 @@ def measure_compute(name: str) -> Speed:
     return Speed(name, device.type, 6 * weights.numel() * len(inputs) / statistics.median(times[1:]))
 
 
+@program()
 def main() -> None:
     settings = Settings.resolve()
     rounds = join(settings)

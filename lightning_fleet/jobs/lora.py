@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_fleet.errors import FleetError, SettingsError
+from lightning_fleet.errors import SettingsError
 from lightning_fleet.jobs import texts
+from lightning_fleet.jobs.program import program
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.registration import NAME, load
 from lightning_fleet.terminal import log
@@ -36,9 +37,8 @@ class Adapted(LightningModule):
         self._identity = [recipe.model, recipe.learning_rate, *data, *lora]
         self.strict_loading = False  # checkpoints hold the adapter alone
         base = AutoModelForCausalLM.from_pretrained(recipe.model)
-        if recipe.max_length > (
-            longest := getattr(base.config, "max_position_embeddings", recipe.max_length)
-        ):
+        longest = getattr(base.config, "max_position_embeddings", recipe.max_length)
+        if recipe.max_length > longest:
             raise SettingsError(f"{recipe.model} reads {longest} tokens at most. Lower max_length.")
         targets = list(recipe.lora_targets) or "all-linear"
         config = LoraConfig(
@@ -79,7 +79,8 @@ class Adapted(LightningModule):
 def read_data(recipe: Recipe) -> list[texts.Text]:
     if Path(recipe.data).is_file():
         return texts.read_texts(Path(recipe.data), recipe.text_field)
-    name, _, configuration = recipe.data.partition(":")
+    is_folder = Path(recipe.data).is_dir()  # whose path has a colon on Windows
+    name, _, configuration = (recipe.data, "", "") if is_folder else recipe.data.partition(":")
     try:
         records = load("datasets.load_dataset")(name, configuration or None, split="train")
         return [text for record in records if (text := texts.tidy(texts.text_of(record, recipe.text_field)))]
@@ -147,18 +148,14 @@ def fine_tune(recipe: Recipe) -> dict[str, Any]:
     return result
 
 
+@program()
 def main() -> None:
     for noise in ("does not have many workers", "exists and is not empty", "fan_in_fan_out"):
         warnings.filterwarnings("ignore", f".*{noise}")
-    try:
-        recipe = Recipe.read(Path(sys.argv[1]))
-        result = fine_tune(recipe)
-    except (FleetError, OSError) as error:  # a hub's errors are OSErrors
-        sys.exit(f"Error: {error}")
-    print(
-        f"Held-out loss after {result['steps']} steps: {result['held_out_loss']:.4f}. The adapter is "
-        f"in {recipe.output}."
-    )
+    recipe = Recipe.read(Path(sys.argv[1]))
+    result = fine_tune(recipe)
+    print(f"Held-out loss after {result['steps']} steps: {result['held_out_loss']:.4f}.", end=" ")
+    print(f"The adapter is in {recipe.output}.")
 
 
 if __name__ == "__main__":

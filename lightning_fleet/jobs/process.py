@@ -19,7 +19,7 @@ from lightning_fleet.terminal import printable
 from lightning_fleet.training.job import SHARED_SETTINGS
 
 SHARED_VARIABLES = tuple(f"MACFLEET_{name.upper()}" for name in SHARED_SETTINGS)
-_GRACE_SECONDS = 8.0
+_GRACE_SECONDS, _DEATH_SECONDS = 8.0, 1.0
 _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 
 
@@ -64,7 +64,8 @@ class Process:
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:
-            if kind is KeyboardInterrupt and self._output is None:  # it had the Ctrl-C too, and may be saving
+            # It had the Ctrl-C too, and may be saving. A subclass stands for a signal that only we had.
+            if kind is KeyboardInterrupt and self._output is None:
                 self._wait_a_while()
             if self.poll() is None:
                 self._popen.terminate()
@@ -75,6 +76,7 @@ class Process:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             self._popen.wait()
+            psutil.wait_procs(self._family, _DEATH_SECONDS)  # Windows cannot remove a folder that they use
             if self._output is not None:
                 self._output.close()
 

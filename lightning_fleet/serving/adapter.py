@@ -26,15 +26,13 @@ def read_adapter(folder: Path, skeleton: Any, names: Collection[str]) -> bytes:
 
     if not ((folder / _WEIGHTS).is_file() and (folder / "adapter_config.json").is_file()):
         raise SettingsError(
-            f"{folder} has no {_WEIGHTS} and adapter_config.json. Give a folder that PEFT or `macfleet "
-            "train` wrote."
+            f"{folder} has no {_WEIGHTS} and adapter_config.json. "
+            "Give a folder that PEFT or `macfleet train` wrote."
         )
     base, factors = "its base model", {}
     try:
-        config, saved = (
-            PeftConfig.from_pretrained(str(folder)),
-            safetensors.torch.load_file(folder / _WEIGHTS),
-        )
+        config = PeftConfig.from_pretrained(str(folder))
+        saved = safetensors.torch.load_file(folder / _WEIGHTS)
         base = config.base_model_name_or_path or base
         if str(start := getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGE_THE_BASE):
             raise ValueError(f"{start} changes the base model too")
@@ -45,16 +43,15 @@ def read_adapter(folder: Path, skeleton: Any, names: Collection[str]) -> bytes:
                     raise ValueError(f"{path} has another shape")
                 up = up * layer.scaling["default"]
                 [name] = [name for name in names if f"{path}.weight".endswith(f".{name}")]
-                factors[f"{name}/left"], factors[f"{name}/right"] = (
-                    (down.T, up.T) if getattr(layer, "fan_in_fan_out", False) else (up, down)
-                )
+                sides = (down.T, up.T) if getattr(layer, "fan_in_fan_out", False) else (up, down)
+                factors[f"{name}/left"], factors[f"{name}/right"] = sides
         if saved:
             raise ValueError(f"it also has {min(saved)}")
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise SettingsError(
-            f"The adapter in {folder} does not fit ({printable(str(error))}). Serve it with "
-            f"{printable(base)}. If it is more "
-            "than plain LoRA on the layers, merge it with PEFT's merge_and_unload and serve the result."
+            f"The adapter in {folder} does not fit ({printable(str(error))}). "
+            f"Serve it with {printable(base)}. If it is more than plain LoRA on the layers, "
+            "merge it with PEFT's merge_and_unload and serve the result."
         ) from None
     return safetensors.torch.save({name: factor.contiguous() for name, factor in factors.items()})
 

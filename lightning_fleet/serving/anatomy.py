@@ -31,8 +31,7 @@ def read_config(manifest: Manifest) -> Any:
     except Exception as error:  # each model's configuration has checks and errors of its own
         raise SettingsError(
             f"transformers cannot read the {CONFIG} of {manifest.name} ({printable(str(error), 200)}). "
-            "Upgrade it. "
-            "A model that brings its own code is not served."
+            "Upgrade it. A model that brings its own code is not served."
         ) from None
 
 

@@ -12,8 +12,8 @@ Json = dict[str, Any]
 
 
 class Answer:
-    def __init__(self, model: str, *, is_chat: bool) -> None:
-        self._is_chat = is_chat
+    def __init__(self, model: str, *, is_chat: bool, streams_usage: bool) -> None:
+        self._is_chat, self._streams_usage = is_chat, streams_usage
         self._common = {
             "id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -21,33 +21,27 @@ class Answer:
         }
 
     def whole(self, text: str, finish: Finish) -> Json:
-        content = (
-            {"message": {"role": "assistant", "content": text, "refusal": None}}
-            if self._is_chat
-            else {"text": text}
-        )
+        message = {"role": "assistant", "content": text, "refusal": None}
+        content: Json = {"message": message} if self._is_chat else {"text": text}
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._common | {"object": kind, "choices": [_choice(content, finish)], "usage": _usage(finish)}
 
     def opening(self) -> list[Json]:
-        return (
-            [self._chunk([_choice({"delta": {"role": "assistant", "content": ""}}, None)])]
-            if self._is_chat
-            else []
-        )
+        role = _choice({"delta": {"role": "assistant", "content": ""}}, None)
+        return [self._chunk([role])] if self._is_chat else []
 
     def piece(self, text: str, finish: Finish | None = None) -> Json:
         content: Json = {"delta": {"content": text} if text else {}} if self._is_chat else {"text": text}
         return self._chunk([_choice(content, finish)])
 
-    def closing(self, finish: Finish, *, with_usage: bool) -> list[Json]:
-        return [self.piece("", finish), *[self._chunk([]) | {"usage": _usage(finish)}] * with_usage]
+    def closing(self, finish: Finish) -> list[Json]:
+        last = self.piece("", finish)
+        return [last, self._chunk([], _usage(finish))] if self._streams_usage else [last]
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        return self._common | {
-            "object": "chat.completion.chunk" if self._is_chat else "text_completion",
-            "choices": choices,
-        }
+    def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        chunk = self._common | {"object": kind, "choices": choices}
+        return chunk | {"usage": usage} if self._streams_usage else chunk
 
 
 def _choice(content: Json, finish: Finish | None) -> Json:

@@ -99,9 +99,8 @@ class _Routes:
         try:
             return web.json_response(_card(await _aside(lambda: self._head.load(choice))))
         except (FleetError, OSError) as error:
-            raise ApiError(
-                400 if isinstance(error, SettingsError | NoRoomError) else 503, str(error), param="model"
-            ) from None
+            status = 400 if isinstance(error, SettingsError | NoRoomError) else 503
+            raise ApiError(status, str(error), param="model") from None
 
     async def unload(self, request: web.Request) -> web.Response:
         model = self._model(request.match_info["model"])
@@ -111,17 +110,15 @@ class _Routes:
     async def complete(self, request: web.Request) -> web.StreamResponse:
         asked = await _read(request, schema.Completion)
         model, prompt = self._model(asked.model), asked.one_prompt()
-        tokens = (
-            await asyncio.to_thread(model.blueprint.encode, prompt) if isinstance(prompt, str) else prompt
-        )
-        return await _generate(request, model, tokens, asked)
+        if isinstance(prompt, str):
+            prompt = await asyncio.to_thread(model.blueprint.encode, prompt)
+        return await _generate(request, model, prompt, asked)
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         asked = await _read(request, schema.Chat)
         model = self._model(asked.model)
-        return await _generate(
-            request, model, await asyncio.to_thread(model.blueprint.encode_chat, asked.conversation()), asked
-        )
+        tokens = await asyncio.to_thread(model.blueprint.encode_chat, asked.conversation())
+        return await _generate(request, model, tokens, asked)
 
     def _model(self, name: str) -> Served:
         if (model := self._head.models.get(name)) is None:
@@ -153,6 +150,8 @@ async def _read(request: web.Request, kind: type[T]) -> T:
         return schema.parse(await asyncio.wait_for(request.read(), _BODY_SECONDS), kind)
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
+    except web.RequestPayloadError:
+        raise ApiError(400, "The request's body is not in the encoding that its headers name.") from None
     except TimeoutError:
         raise ApiError(408, f"The request did not arrive within {_BODY_SECONDS:g} s.") from None
 
@@ -191,7 +190,9 @@ def _submitted(model: Served, prompt: list[int], asked: schema.Request) -> Itera
 async def _generate(
     request: web.Request, model: Served, prompt: list[int], asked: schema.Request
 ) -> web.StreamResponse:
-    answer, pieces = Answer(model.blueprint.name, is_chat=isinstance(asked, schema.Chat)), []
+    is_chat, streams_usage = isinstance(asked, schema.Chat), bool(asked.stream_options.include_usage)
+    answer = Answer(model.blueprint.name, is_chat=is_chat, streams_usage=streams_usage)
+    pieces = []
     with _submitted(model, prompt, asked) as events:
         while isinstance(event := await events.get(), str) and not asked.stream:
             pieces.append(event)
@@ -208,11 +209,7 @@ async def _generate(
             while isinstance(event, str):
                 await _send(response, answer.piece(event))
                 event = await events.get()
-            last = (
-                [event.body]
-                if isinstance(event, ApiError)
-                else answer.closing(event, with_usage=asked.stream_options.include_usage)
-            )
+            last = [event.body] if isinstance(event, ApiError) else answer.closing(event)
             await _send(response, *last)
             await response.write(b"data: [DONE]\n\n")
         return response

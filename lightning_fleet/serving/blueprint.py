@@ -22,9 +22,11 @@ from lightning_fleet.serving.line import ask, serving_peers
 from lightning_fleet.serving.manifest import GENERATION_CONFIG, Manifest
 from lightning_fleet.serving.messages import Describe
 from lightning_fleet.serving.options import Choice, Options
-from lightning_fleet.serving.problems import ApiError
+from lightning_fleet.serving.problems import ApiError, too_long
 from lightning_fleet.serving.torch_engine import skeleton
 from lightning_fleet.terminal import printable
+
+_CHARACTERS_PER_TOKEN = 8  # twice what prose has
 
 
 class Blueprint:
@@ -38,22 +40,19 @@ class Blueprint:
         )
         self.bulk = anatomy.bulk(self.dtype, self.context * options.max_running)
         self.vocabulary: int = anatomy.text_config.vocab_size
-        self.adapter = None
+        self.adapter: bytes | None = None
         if options.engine == "torch" or choice.adapter:
             with computing:
                 model = skeleton(anatomy, self.dtype)  # which also refuses what this engine cannot run
-                self.adapter = (
-                    read_adapter(_path(choice.adapter), model, self.manifest.tensors)
-                    if choice.adapter
-                    else None
-                )
+                if choice.adapter:
+                    self.adapter = read_adapter(_path(choice.adapter), model, self.manifest.tensors)
         self._tokenizer = _read_tokenizer(self.manifest)
         self.end_tokens = _end_tokens(self.manifest, anatomy, self._tokenizer)
 
     def encode(self, text: str) -> list[int]:
         """An empty prompt begins a new document."""
         start = self._tokenizer.bos_token_id
-        return list(self._tokenizer(text).input_ids or ([] if start is None else [start]))
+        return self._tokenize(text, adds_special=True) or ([] if start is None else [start])
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         if not self._tokenizer.chat_template:
@@ -68,12 +67,23 @@ class Blueprint:
             raise ApiError(
                 400, f"The chat template of {self.name} refuses these messages: {error}", param="messages"
             ) from None
-        return list(self._tokenizer(text, add_special_tokens=False).input_ids)
+        return self._tokenize(text, adds_special=False)
 
     def decode(self, tokens: list[int]) -> str:
         return str(
             self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
+
+    def _tokenize(self, text: str, *, adds_special: bool) -> list[int]:
+        """Ever more of it, so that a text that is far too long costs little more than one that fits."""
+        length = _CHARACTERS_PER_TOKEN * self.context
+        while True:
+            tokens = list(self._tokenizer(text[:length], add_special_tokens=adds_special).input_ids)
+            if length >= len(text):
+                return tokens
+            if len(tokens) > 2 * self.context:  # twice, because a word that is cut may take more tokens
+                raise too_long(f"over {self.context}", self.context)
+            length *= 2
 
 
 def _path(name: str) -> Path:

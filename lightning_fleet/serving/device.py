@@ -19,10 +19,8 @@ def usable_bytes(device: torch.device) -> int:
 
 def measure_speed(device: torch.device) -> float:
     """Bytes of weights multiplied in a second. Reading the weights is nearly all that one token costs."""
-    weights, vector = (
-        torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device),
-        torch.ones(_PROBE_SIDE, device=device),
-    )
+    weights = torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device)
+    vector = torch.ones(_PROBE_SIDE, device=device)
     times = []
     for _ in range(_PROBE_TURNS):
         began = time.perf_counter()

@@ -106,12 +106,15 @@ class Head:
             raise SettingsError(f"{MAX_MODELS} models are being served, which is the limit. Unload one.")
 
     def _on_logits(self, step: Step, logits: Tensor) -> None:
-        for keeper in self._keepers.values():
+        if keeper := self._keeper_of(step.deployment):
             keeper.model.on_logits(step, logits)
 
     def _on_broken(self, broken: Broken) -> None:
-        for keeper in self._keepers.values():
+        if keeper := self._keeper_of(broken.deployment):
             keeper.on_broken(broken)
+
+    def _keeper_of(self, deployment: str) -> Keeper | None:
+        return next((keeper for keeper in self._keepers.values() if keeper.has(deployment)), None)
 
 
 def _try_out(model: Served) -> None:

@@ -43,9 +43,11 @@ class Keeper:
         if self._deployment:
             self._deployment.drop()
 
+    def has(self, deployment: str) -> bool:
+        return self._deployment is not None and self._deployment.id == deployment
+
     def on_broken(self, broken: Broken) -> None:
-        if self._deployment and self._deployment.id == broken.deployment:
-            self._broken.setdefault(broken.deployment, printable(broken.reason, 1000))
+        self._broken.setdefault(broken.deployment, printable(broken.reason, 1000))
 
     def _keep(self) -> None:
         tried_with, retry_at = list[PeerId](), 0.0

@@ -59,7 +59,7 @@ def without_tokenizer(manifest: Manifest) -> Manifest:
 
 def of_cache(name: str) -> Manifest | None:
     folder = locate(name)
-    return Manifest(name, folder.name, _small_files(folder), _tensors(folder)) if folder else None
+    return Manifest(name, folder.name, _small_files(folder), tensors_in(folder)) if folder else None
 
 
 def of_folder(folder: Path) -> Manifest:
@@ -71,7 +71,7 @@ def of_folder(folder: Path) -> Manifest:
             else "Give one that save_pretrained wrote."
         )
         raise SettingsError(f"The folder {folder} has no {CONFIG}. {fix}")
-    return Manifest(str(folder), None, _small_files(folder), _tensors(folder))
+    return Manifest(str(folder), None, _small_files(folder), tensors_in(folder))
 
 
 def of_hub(name: str) -> Manifest:
@@ -119,7 +119,7 @@ def _weight_files(folder: Path) -> list[str]:
     return [_WEIGHTS]
 
 
-def _tensors(folder: Path) -> dict[str, Entry]:
+def tensors_in(folder: Path) -> dict[str, Entry]:
     tensors = {}
     for file in _weight_files(folder):
         try:
@@ -129,8 +129,8 @@ def _tensors(folder: Path) -> dict[str, Entry]:
                     tensors[name] = Entry(file, header.get_dtype(), tuple(header.get_shape()))
         except (OSError, SafetensorError) as error:
             raise SettingsError(
-                f"Cannot read {folder / file}: {error}. Only safetensors are served; download or save "
-                "the model again."
+                f"Cannot read {folder / file}: {error}. "
+                "Only safetensors are served; download or save the model again."
             ) from None
     return tensors
 
@@ -143,6 +143,5 @@ def _hub_errors(name: str) -> Iterator[None]:
         cause = printable(str(error).strip().partition("\n")[0]).rstrip(".")
         raise SettingsError(
             f"{printable(name)} is not a folder, no machine has it, and the hub did not give it "
-            f"({cause}). Check the "
-            "name and the internet connection. A gated model needs `hf auth login`."
+            f"({cause}). Check the name and the internet connection. A gated model needs `hf auth login`."
         ) from None

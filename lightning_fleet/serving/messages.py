@@ -21,11 +21,9 @@ class Piece(Struct, frozen=True, array_like=True):
 
     @property
     def index(self) -> tuple[slice, ...]:
-        return (
-            ()
-            if self.axis is None
-            else (*[slice(None)] * self.axis, slice(self.start, self.start + self.length))
-        )
+        if self.axis is None:
+            return ()
+        return (*[slice(None)] * self.axis, slice(self.start, self.start + self.length))
 
 
 class Sockets(Struct, frozen=True):

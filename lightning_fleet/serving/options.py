@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 VARIABLE = "LIGHTNING_FLEET_SERVE"
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Parallel = Literal["auto", "pipeline", "tensor"]
 Engine = Literal["torch", "mlx"]
+_Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class Choice(Struct, frozen=True):
-    model: str  # a hub name or a folder
-    adapter: str | None = None
-    name: str | None = None  # for requests, if not the model's own
+    model: _Name  # a hub name or a folder
+    adapter: _Name | None = None
+    name: _Name | None = None  # for requests, if not the model's own
 
     @property
     def id(self) -> str:

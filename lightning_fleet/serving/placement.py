@@ -79,6 +79,9 @@ class Placement(Struct, frozen=True):
     parts: list[Part]
     reason: str
 
+    def holders(self) -> list[tuple[str, str]]:
+        return [(each.name, part.describe()) for each, part in zip(self.machines, self.parts, strict=True)]
+
     def lines(self, bulk: Bulk) -> list[str]:
         return [
             f"{machine.name}: {part.describe()} ({size(part.memory(bulk))} of {size(machine.free)} free)"
@@ -94,37 +97,29 @@ def place(bulk: Bulk, machines: Sequence[Machine], parallel: Parallel) -> Placem
     elif parallel == "pipeline":
         placement = _pipeline(bulk, machines, "You asked for a pipeline.")
     else:
-        degree = max((each for each in bulk.degrees if each <= len(machines)), default=None)
-        if degree is None:
-            possible = (
-                f"only {listing(map(str, sorted(bulk.degrees)))} machines"
-                if bulk.degrees
-                else "no number of machines"
-            )
-            raise SettingsError(
-                f"This model's plan and head counts allow tensor parallelism on {possible}. Use "
-                "--parallel pipeline."
-            )
-        tried = (
-            _tensor(bulk, crew, "You asked for tensor parallelism.") for crew in _crews(machines, degree)
-        )
-        placement = next(filter(None, tried), None)
+        placement = _widest_tensor(bulk, machines)
     if placement is None:
         raise NoRoomError(_shortfall(bulk, machines))
     return placement
 
 
+def _widest_tensor(bulk: Bulk, machines: Sequence[Machine]) -> Placement | None:
+    degree = max((each for each in bulk.degrees if each <= len(machines)), default=None)
+    if degree is None:
+        numbers = listing(map(str, sorted(bulk.degrees)))
+        possible = f"only {numbers} machines" if bulk.degrees else "no number of machines"
+        raise SettingsError(
+            f"This model's plan and head counts allow tensor parallelism on {possible}. "
+            "Use --parallel pipeline."
+        )
+    tried = (_tensor(bulk, crew, "You asked for tensor parallelism.") for crew in _crews(machines, degree))
+    return next(filter(None, tried), None)
+
+
 def _fewest(bulk: Bulk, machines: Sequence[Machine]) -> Placement | None:
-    for number in range(1, len(machines) + 1):
-        for crew in _crews(machines, number):
-            if number == 1:
-                if alone := _pipeline(
-                    bulk, crew, "It fits here, and splitting would add hops to every token."
-                ):
-                    return alone
-            elif placement := _quicker(bulk, crew):
-                return placement
-    return None
+    alone = _pipeline(bulk, machines[:1], "It fits here, and splitting would add hops to every token.")
+    crews = (crew for number in range(2, len(machines) + 1) for crew in _crews(machines, number))
+    return alone or next(filter(None, (_quicker(bulk, crew) for crew in crews)), None)
 
 
 def _quicker(bulk: Bulk, crew: Sequence[Machine]) -> Placement | None:
@@ -182,15 +177,13 @@ def _tensor(bulk: Bulk, crew: Sequence[Machine], reason: str) -> Placement | Non
 
 def _shortfall(bulk: Bulk, machines: Sequence[Machine]) -> str:
     free = listing(f"{size(max(0.0, machine.free))} on {machine.name}" for machine in machines)
-    split = (
-        f"It is split into {count(bulk.layers, 'layer')} of {size(bulk.layer + bulk.cache)}, and "
-        f"{size(bulk.ends)} stay on "
-        f"{machines[0].name}. Lend more machines,"
-        if bulk.is_divisible
-        else "A model with layers of this kind cannot be split. Serve it from a larger machine,"
-    )
+    fix = "A model with layers of this kind cannot be split. Serve it from a larger machine"
+    if bulk.is_divisible:
+        fix = (
+            f"It is split into {count(bulk.layers, 'layer')} of {size(bulk.layer + bulk.cache)}, "
+            f"and {size(bulk.ends)} stay on {machines[0].name}. Lend more machines"
+        )
     return (
         f"It needs {size(bulk.weights)} for weights and {size(bulk.layers * bulk.cache)} for caches, "
-        f"and there is {free}. "
-        f"{split} use a smaller --dtype, or lower --max-context or --max-running."
+        f"and there is {free}. {fix}, use a smaller --dtype, or lower --max-context or --max-running."
     )

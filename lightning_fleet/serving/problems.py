@@ -13,3 +13,12 @@ class ApiError(Exception):
         self.status = status
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def too_long(tokens: int | str, context: int) -> ApiError:
+    return ApiError(
+        400,
+        f"The prompt has {tokens} tokens, and the context of {context} must hold the answer too. "
+        "Shorten it, or raise --max-context if the model allows.",
+        code="context_length_exceeded",
+    )

@@ -6,18 +6,17 @@ import contextlib
 import json
 import os
 import signal
-import sys
 import time
-from typing import Any
 
 import msgspec
 import transformers
-from aiohttp import web
 from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from lightning_fleet import web_server
-from lightning_fleet.errors import FleetError, PeerError, SettingsError
+from lightning_fleet.errors import PeerError
+from lightning_fleet.host.awake import stay_awake
 from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.jobs.program import program
 from lightning_fleet.membership.presence import Service
 from lightning_fleet.serving import api
 from lightning_fleet.serving.deployment import Deployment
@@ -31,6 +30,7 @@ from lightning_fleet.terminal import listing, log, printable, show_messages
 _ENDINGS = signal.SIGINT, signal.SIGTERM
 
 
+@program()
 def main() -> None:
     for number in _ENDINGS:
         signal.signal(number, _interrupt_once)
@@ -39,20 +39,17 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     enable_progress_bars()  # which that turns off too
     given = os.environ.pop(VARIABLE, None)
-    try:
-        with (
-            contextlib.suppress(KeyboardInterrupt),
-            Lobby(Settings.resolve(), "serving") as lobby,
-            Member(lobby) as member,
-        ):
-            lobby.introducer.service = lambda: Service(*member.holdings.totals())
-            if given is None:
-                _follow(lobby, member)
-            else:
-                _lead(lobby, member, msgspec.json.decode(given, type=Options))
-    except (FleetError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, SettingsError) else 1)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        stay_awake(),
+        Lobby(Settings.resolve(), "serving") as lobby,
+        Member(lobby) as member,
+    ):
+        lobby.introducer.service = lambda: Service(*member.holdings.totals())
+        if given is None:
+            _follow(lobby, member)
+        else:
+            _lead(lobby, member, msgspec.json.decode(given, type=Options))
 
 
 def _interrupt_once(*_: object) -> None:
@@ -78,11 +75,10 @@ def _lead(lobby: Lobby, member: Member, options: Options) -> None:
         if options.dry_run:
             head.await_machines()
             plans = list(map(head.plan, options.models))
-            print(
-                json.dumps(list(map(_report, plans)), indent=2)
-                if options.as_json
-                else "\n".join(plan.explain() for plan in plans)
-            )
+            if options.as_json:
+                print(json.dumps(list(map(_report, plans)), indent=2))
+            else:
+                print("\n".join(plan.explain() for plan in plans))
         else:
             _serve(head, options)
 
@@ -96,9 +92,7 @@ def _serve(head: Head, options: Options) -> None:
         if options.as_json:
             print(json.dumps({"url": address, "models": list(head.models)}), flush=True)
         log.info(f"Serving {printable(listing(head.models))} at {address}. Ctrl-C ends that.")
-        quietly: dict[str, Any] = {"print": None, "access_log": None, "handle_signals": False}
-        app = api.application(head, options.api_key)
-        web.run_app(app, sock=listener, shutdown_timeout=1, handler_cancellation=True, **quietly)
+        web_server.serve(api.application(head, options.api_key), listener)
 
 
 def _report(plan: Deployment) -> dict[str, object]:
@@ -107,10 +101,10 @@ def _report(plan: Deployment) -> dict[str, object]:
         {"name": each.name, "holds": part.describe(), "bytes": plan.memory[each.peer], "free": int(each.free)}
         for each, part in zip(placement.machines, placement.parts, strict=True)
     ]
-    report = {
+    return {
         "model": blueprint.name,
         "dtype": blueprint.dtype,
         "kind": placement.kind,
         "reason": placement.reason,
+        "machines": machines,
     }
-    return {**report, "machines": machines}

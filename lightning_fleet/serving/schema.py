@@ -23,15 +23,21 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "echo": [False],
     "suffix": [""],
     "logprobs": [False],
+    "top_logprobs": [0],
     "logit_bias": [{}],
     "tools": [[]],
     "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "web_search_options": [],
     "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "audio": [],
 }
 
 
 class _StreamOptions(Struct):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class Request(Struct, kw_only=True):
@@ -84,6 +90,15 @@ class _Part(Struct):
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
+    tool_calls: list[Any] | None = None
+
+    def plain(self) -> dict[str, str]:
+        if self.tool_calls:
+            raise _unsupported("tool_calls")
+        parts = (
+            [self.content] if isinstance(self.content, str) else [part.text for part in self.content or []]
+        )
+        return {"role": "system" if self.role == "developer" else self.role, "content": "\n".join(parts)}
 
 
 class Chat(Request, kw_only=True):
@@ -91,36 +106,26 @@ class Chat(Request, kw_only=True):
     max_tokens: _Count = sys.maxsize
 
     def conversation(self) -> list[dict[str, str]]:
-        return [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": message.content
-                if isinstance(message.content, str)
-                else "\n".join(part.text for part in message.content or []),
-            }
-            for message in self.messages
-        ]
+        return [message.plain() for message in self.messages]
 
 
 def parse(body: bytes, kind: type[T]) -> T:
     """As in OpenAI's API, null means the default."""
     try:
-        fields = {
-            key: value
-            for key, value in msgspec.json.decode(body, type=dict[str, Any]).items()
-            if value is not None
-        }
+        given = msgspec.json.decode(body, type=dict[str, Any])
+        fields = {key: value for key, value in given.items() if value is not None}
         for key, harmless in _UNSUPPORTED.items():
-            if key in fields and fields[key] not in harmless:
-                raise ApiError(
-                    400,
-                    f"{key} is not supported by this server. Leave it out.",
-                    code="unsupported_parameter",
-                    param=key,
-                )
+            # By their text, because 0 equals False, and a logprobs of 0 asks for the chosen token's.
+            if key in fields and repr(fields[key]) not in map(repr, harmless):
+                raise _unsupported(key)
         return msgspec.convert(fields, kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         raise ApiError(
             400, f"The request cannot be read: {error}", param=named and (named[1] or named[2])
         ) from None
+
+
+def _unsupported(key: str) -> ApiError:
+    message = f"{key} is not supported by this server. Leave it out."
+    return ApiError(400, message, code="unsupported_parameter", param=key)

@@ -18,7 +18,7 @@ from lightning_fleet.serving.deployment import Deployment
 from lightning_fleet.serving.generation import Event, Generation, Sampling, Text
 from lightning_fleet.serving.messages import Forget, Step, Work
 from lightning_fleet.serving.options import Options
-from lightning_fleet.serving.problems import ApiError
+from lightning_fleet.serving.problems import ApiError, too_long
 
 _RESTARTS = 2  # more, and the request itself is likely to be what breaks the model
 _RATE_SECONDS = 5.0
@@ -49,15 +49,7 @@ class Served:
         """`emit` is called from other threads, until it has been given a `Finish` or an error."""
         blueprint = self.blueprint
         if (room := blueprint.context - len(prompt)) < 1:
-            message = (
-                f"The prompt has {len(prompt)} tokens, and the context of {blueprint.context} must hold "
-                "the answer too."
-            )
-            raise ApiError(
-                400,
-                f"{message} Shorten it, or raise --max-context if the model allows.",
-                code="context_length_exceeded",
-            )
+            raise too_long(len(prompt), blueprint.context)
         if not prompt or not 0 <= min(prompt) <= max(prompt) < blueprint.vocabulary:
             raise ApiError(
                 400, f"The prompt must have tokens, from 0 to {blueprint.vocabulary - 1}.", param="prompt"
@@ -128,24 +120,10 @@ class Served:
     def status(self) -> Model:
         since, deployment = time.monotonic() - _RATE_SECONDS, self.deployment
         rate = sum(when > since for when in self._token_times.copy()) / _RATE_SECONDS
-        placed = (
-            [
-                (each.name, part.describe())
-                for each, part in zip(deployment.placement.machines, deployment.placement.parts, strict=True)
-            ]
-            if deployment
-            else []
-        )
         kind = deployment.placement.kind if deployment else None
-        return Model(
-            self.blueprint.name[:200],
-            self.state[:200],
-            kind,
-            placed,
-            rate,
-            len(self._running),
-            len(self._waiting),
-        )
+        placed = deployment.placement.holders() if deployment else []
+        name, state = self.blueprint.name[:200], self.state[:200]
+        return Model(name, state, kind, placed, rate, len(self._running), len(self._waiting))
 
     def _check_room(self) -> None:
         if len(self._waiting) + len(self._running) >= self._options.max_running + self._options.max_queue:

@@ -27,7 +27,7 @@ def read(fetch: Fetch) -> Iterator[Tensor]:
     folder = manifests.locate(fetch.name, fetch.revision) if fetch.revision else Path(fetch.name)
     if folder is None:
         raise FleetError(f"{fetch.name} is no longer in the hub cache. Load it again.")
-    entries = manifests.of_folder(folder).tensors
+    entries = manifests.tensors_in(folder)
     for piece in fetch.pieces:
         with safe_open(folder / entries[piece.name].file, "pt") as file:
             yield file.get_tensor(piece.name)[piece.index].clone(memory_format=torch.contiguous_format)
@@ -37,10 +37,8 @@ def obtain(
     lobby: Lobby, load: Load, anatomy: Anatomy, part: Part, on_progress: Callable[[float], None]
 ) -> Weights:
     """With the adapter merged. In a checkpoint's own dtype, its few more exact tensors stay so."""
-    pieces, dtype = (
-        anatomy.pieces(part),
-        None if load.dtype == anatomy.own_dtype else getattr(torch, load.dtype),
-    )
+    pieces = anatomy.pieces(part)
+    dtype = None if load.dtype == anatomy.own_dtype else getattr(torch, load.dtype)
     fetch, adapter = Fetch(load.manifest.name, load.manifest.revision, pieces), Adapter(load.adapter)
     tensors = read(fetch) if load.holder == lobby.mesh.me else _fetched(lobby, load, fetch)
     sizes = [math.prod(load.manifest.tensors[piece.name].shape) for piece in pieces]

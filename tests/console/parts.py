@@ -2,8 +2,15 @@
 
 import json
 import sys
+from unittest import mock
 
+import pytest
+
+from lightning_fleet.console import cli, job_commands
 from lightning_fleet.testing import start_command
+
+STEADY = {"MACFLEET_COMPRESSION": "none", "MACFLEET_BALANCE": "off"}  # so that load cannot change the result
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot signal another process")
 
 
 def macfleet(*arguments, **options):
@@ -20,3 +27,15 @@ def report(*arguments, **options):
     exitcode, output = outcome(*arguments, "--json", **options)
     assert exitcode == 0, output
     return json.loads(output)
+
+
+def launched(monkeypatch, *arguments):
+    """The job that a command would start, and in how many local processes."""
+    monkeypatch.setattr(job_commands, "launch", launch := mock.Mock(return_value=0))
+    monkeypatch.setattr(sys, "argv", ["macfleet", *map(str, arguments)])
+    monkeypatch.setattr(cli, "_ENDINGS", ())  # this process keeps its own signals and logging
+    monkeypatch.setattr(cli, "show_messages", lambda: None)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    job, _, local = launch.call_args.args
+    return job, local

@@ -1,15 +1,22 @@
 """The commands that need no other machine."""
 
+import io
 import json
+import os
+import platform
 import stat
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import click
 import pytest
 
 from lightning_fleet import SettingsError, pairing_file
+from lightning_fleet.console import fleet_commands, options
 from lightning_fleet.settings import Settings
-from tests.console.parts import outcome, report
+from tests.console.parts import launched, outcome, report
 
 
 def test_quick_commands_import_nothing_heavy():
@@ -30,10 +37,51 @@ def test_info_reports_json():
     assert info["hardware"]["memory_bytes"] > info["condition"]["free_memory_bytes"] > 0
 
 
+def test_a_name_that_the_code_page_lacks_is_escaped():
+    exitcode, output = outcome("info", env={"MACFLEET_NAME": "\u5c0f-air", "PYTHONIOENCODING": "cp1252"})
+    assert (exitcode, "\\u5c0f-air" in output) == (0, True), output
+
+
+def test_a_b_is_a_billion_parameters_and_one_byte():
+    assert [options.NUMBER(text) for text in ("7B", "125m", "1e6")] == [7e9, 125e6, 1e6]
+    assert [options.SIZE(text) for text in ("500B", "1.5 GB", "6G", "2GiB")] == [500, 1.5e9, 6e9, 2**31]
+
+
+def test_on_windows_nul_is_no_terminal_in_which_to_ask(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    with Path(os.devnull).open() as nul:
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=nul.buffer, isatty=lambda: True))
+        assert not fleet_commands._has_keyboard()
+    sys.stdin.buffer = SimpleNamespace(raw=io.RawIOBase())
+    assert fleet_commands._has_keyboard()
+
+
+def test_on_windows_a_scripts_arguments_are_not_expanded(tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(click.core, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    assert launched(monkeypatch, "run", "train.py", "*.py")[0].arguments == ["./train.py", "*.py"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege on Windows")
+def test_a_script_that_is_named_through_a_link_to_the_working_folder_is_inside_it(tmp_path, monkeypatch):
+    (tmp_path / "private/scripts").mkdir(parents=True)
+    (link := tmp_path / "tmp").symlink_to(tmp_path / "private")
+    for name in ("scripts/train.py", "weights.pt"):
+        (link / name).touch()
+    monkeypatch.chdir(link)
+    job, _ = launched(monkeypatch, "run", "--include", link / "weights.pt", link / "scripts/train.py")
+    assert [file.path for file in job.project.files] == ["scripts/train.py", "weights.pt"]
+
+
 def test_a_pairing_is_private_serves_every_script_and_can_be_forgotten(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    for variable in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    if not pairing_file.path().is_relative_to(tmp_path):
+        pytest.skip("this release of platformdirs cannot be led away from the user's own pairing")
     assert report("pair", "7", "Amber", "fox", "river")["code"] == "7-amber-fox-river"
-    assert stat.S_IMODE(pairing_file.path().stat().st_mode) == 0o600
+    if sys.platform != "win32":  # where the user's folder is private, and files have no such bits
+        assert stat.S_IMODE(pairing_file.path().stat().st_mode) == 0o600
     assert json.loads(pairing_file.path().read_text()) == {"version": 1, "code": "7-amber-fox-river"}
     assert Settings.resolve().code.reveal() == "7-amber-fox-river"
     assert Settings.resolve({"MACFLEET_CODE": "8-a-b-c"}).code.number == 8
@@ -53,6 +101,9 @@ def test_a_pairing_is_private_serves_every_script_and_can_be_forgotten(tmp_path,
         (["join", "7-a-b-c"], 2, "add --yes"),
         (["run", "absent.py"], 2, "does not exist"),
         (["bench", "--parameters", "lots"], 2, "such as 125M"),
+        (["train", "--local", "2", "--nodes", "3"], 2, "Leave --nodes and --code out"),
+        (["status", "7-a-b-c", "--port", "9000"], 2, "--port needs --web"),
+        (["serve", "model", "--api-key", "it ends in a space "], 2, "no spaces"),
         (["serve", "model", "--host", "192.0.2.1"], 2, "needs an API key"),
         (["status", "987654-a-b-c"], 1, "No machine of fleet 987654 answered"),
     ],

@@ -7,7 +7,6 @@ import shutil
 import threading
 
 import pytest
-from aiohttp import web as aiohttp_web
 from msgspec.structs import replace
 from rich.console import Console
 from selenium import webdriver
@@ -58,13 +57,12 @@ def test_the_terminal_shows_every_part_and_names_stay_text():
 @pytest.fixture
 def port():
     listener, loop = web_server.listen("127.0.0.1", 0), asyncio.new_event_loop()
-    runner = aiohttp_web.AppRunner(web.application(snapshot), shutdown_timeout=1)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(aiohttp_web.SockSite(runner, listener).start())
+    running = web_server.running(web.application(snapshot), listener)
+    loop.run_until_complete(running.__aenter__())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     yield listener.getsockname()[1]
-    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result(20)
+    asyncio.run_coroutine_threadsafe(running.__aexit__(None, None, None), loop).result(20)
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     loop.close()
@@ -104,7 +102,7 @@ def browser():
     )
     for flag in [*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]:
         options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.add_argument("--no-sandbox")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened

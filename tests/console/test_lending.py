@@ -2,19 +2,21 @@
 
 import json
 import os
-import pty
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
-import time
 import urllib.request
 
 import psutil
 import pytest
 
-from lightning_fleet.testing import Lab
-from tests.console.parts import macfleet, outcome, report
+from lightning_fleet.console import cli
+from lightning_fleet.jobs import process
+from lightning_fleet.testing import Lab, results, start, start_fleet
+from tests.console.parts import STEADY, launched, macfleet, needs_signals, outcome, report
+from tests.host.waiting import wait_for
 
 TRAIN = """
     import pathlib, sys, time
@@ -114,34 +116,45 @@ def test_a_remote_error_comes_back_labelled_and_as_text(tmp_path, code):
     assert "\x1b" not in output + lender.output
 
 
-def test_ctrl_c_on_the_owner_ends_the_job_and_what_it_started(tmp_path, code):
+@needs_signals
+@pytest.mark.parametrize(
+    ("stop", "exitcode", "heard"), [("interrupt", 130, "INT"), ("terminate", 143, "TERM")]
+)
+def test_stopping_the_owner_lets_the_job_save_and_ends_what_it_started(tmp_path, code, stop, exitcode, heard):
     script = """
-        import subprocess, sys, time
-        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
-        try:
-            time.sleep(100)
-        except KeyboardInterrupt:
+        import os, pathlib, signal, subprocess, sys, time
+        def save(number, frame):
             time.sleep(1)
-            print("saved")
+            sys.exit(f"saved after {signal.Signals(number).name}")
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, save)
+        pathlib.Path(sys.argv[1], os.environ["MACFLEET_NAME"] + ".began").touch()
+        time.sleep(200)
     """
-    lender = lend(tmp_path, "air", code)
-    job = macfleet(
-        "run", "-n", 2, "--code", code, "job.py", cwd=write(tmp_path / "project", {"job.py": script})
-    )
-    lender.wait_for_output("Running the job")
-    time.sleep(3)
+    lender, project = lend(tmp_path, "air", code), write(tmp_path / "project", {"job.py": script})
+    arguments = ["run", "-n", "2", "--code", code, "job.py", str(tmp_path)]
+    job = start(with_endless_grace, arguments, env={"MACFLEET_NAME": "owner"}, cwd=project)
+    wait_for(lambda: len(list(tmp_path.glob("*.began"))) == 2, 120)
     family = psutil.Process(lender.pid).children(recursive=True)
-    job.interrupt()
-    assert job.wait() == 130
-    assert "saved" in job.output
-    lender.wait_for_output("The job was stopped. Waiting for the next.")
     assert len(family) == 2
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=2)[1])
+    getattr(job, stop)()
+    assert job.wait() == exitcode
+    assert f"saved after SIG{heard}" in job.output
+    lender.wait_for_output("The job was stopped. Waiting for the next.")
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=0)[1])
 
 
+def with_endless_grace(arguments):
+    """So a signal that is not passed on at once is never passed on."""
+    process._GRACE_SECONDS = 1000
+    cli.main(arguments)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminals of this kind")
 def test_a_lender_sees_who_wants_what_and_may_say_no(tmp_path, code):
     project = write(tmp_path / "project", {"plain.py": PLAIN})
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = os.openpty()
     os.write(keyboard, b"n\ny\n")
     command = [sys.executable, "-m", "lightning_fleet", "join", code]
     env = {"MACFLEET_NAME": "owner", "MACFLEET_CODE": code}
@@ -159,11 +172,34 @@ def test_a_lender_sees_who_wants_what_and_may_say_no(tmp_path, code):
     os.close(terminal)
 
 
-def test_the_demo_trains_in_local_processes(tmp_path):
-    exitcode, output = outcome("train", "--local", 2, cwd=tmp_path)
-    assert exitcode == 0, output
-    assert float(re.search(r"on 2 machines. Held-out accuracy: ([\d.]+)%", output)[1]) > 85
-    assert list(tmp_path.iterdir()) == []
+def run_module(index, name):
+    runpy.run_module(name, run_name="__main__")
+
+
+def test_the_demo_learns_and_leaves_nothing(tmp_path, monkeypatch):
+    job, local = launched(monkeypatch, "train")
+    assert (job.arguments[0], local) == ("-m", 3)
+    with start_fleet(run_module, 2, job.arguments[1], env=STEADY, folder=tmp_path) as machines:
+        results(machines)
+    assert float(re.search(r"on 2 machines. Held-out accuracy: ([\d.]+)%", machines[0].output)[1]) > 85
+    assert list(tmp_path.glob("*/*")) == []
+
+
+def test_local_processes_form_a_fleet_and_one_that_fails_is_named(tmp_path):
+    script = """
+        import sys
+        from lightning_fleet.settings import Settings
+        from lightning_fleet.training.loop import join
+        rounds = join(Settings.resolve())
+        rounds.exchange("hello", b"")
+        print(f"rank {rounds.rank} of {rounds.size}")
+        sys.exit(rounds.rank * int(sys.argv[1]))
+    """
+    write(tmp_path, {"job.py": script})
+    exitcode, output = outcome("run", "--local", 2, "job.py", 0, cwd=tmp_path)
+    assert (exitcode, re.findall(r"rank \d of \d", output)) == (0, ["rank 0 of 2"]), output
+    exitcode, output = outcome("run", "--local", 2, "job.py", 3, cwd=tmp_path)
+    assert (exitcode, "[local1] rank 1 of 2" in output) == (3, True), output
 
 
 @pytest.mark.lab

@@ -55,6 +55,6 @@ def write(tmp_path, monkeypatch, pretend):
     def write(folder, **files):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            (tmp_path / folder / name).write_text(f"{text}\n")
+            (tmp_path / folder / name).write_text(f"{text}\n", "utf-8", newline="\n")
 
     return write

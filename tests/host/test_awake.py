@@ -13,7 +13,7 @@ from tests.host.waiting import wait_for
     ("system", "program", "expected"),
     [
         ("Darwin", "caffeinate", "-i -w {pid}"),
-        ("Linux", "systemd-inhibit", "--what=idle --why=Training on a fleet cat"),
+        ("Linux", "systemd-inhibit", "--what=idle --why=Working in a fleet cat"),
     ],
 )
 def test_the_inhibitor_lives_as_long_as_the_block(commands, pretend, system, program, expected):

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +50,7 @@ def with_mlx(index):
     return model.weight.tolist()[0]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
 def test_a_decorated_function_trains_an_mlx_model():
     first, second = run_fleet(with_mlx, 2)
     assert first == second == pytest.approx([1, -2, 0.5], abs=0.01)

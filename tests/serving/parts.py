@@ -2,23 +2,24 @@
 
 import contextlib
 import json
-import os
 import re
+import sys
 import time
 
-import huggingface_hub
 import msgspec
 import openai
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lightning_fleet.jobs.lobby import Lobby
-from lightning_fleet.serving import process
 from lightning_fleet.serving.options import VARIABLE, Choice, Options
 from lightning_fleet.settings import Settings
 from lightning_fleet.testing import fresh_code, start
+from tests.serving.machine import HOLD, serve_here
 
+needs_mlx = pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
 PROMPT = "The capital of France is"
 SIZES = {
     "vocab_size": 257,
@@ -34,10 +35,8 @@ def save_small(folder, kind="llama", **changes):
     """With a byte for each token. Large weights make its answers depend on every layer and position."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     transformers.TokenizersBackend(
         tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
@@ -89,13 +88,6 @@ def client_for(url, key="none"):
     return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=200)
 
 
-def serve_here(core, hub_cache):
-    huggingface_hub.constants.HF_HUB_CACHE = hub_cache or huggingface_hub.constants.HF_HUB_CACHE
-    if core is not None:
-        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[core]})
-    process.main()
-
-
 class Fleet(contextlib.ExitStack):
     """The processes that `macfleet serve` would start. Only the head has a hub cache."""
 
@@ -128,18 +120,16 @@ class Fleet(contextlib.ExitStack):
         env |= {"TMPDIR": self._folder}
         env |= {} if index else {VARIABLE: msgspec.json.encode(self.options).decode()}
         core, host = index if self._has_own_cores else None, self._lab and self._lab.hosts[index]
-        self.machines.append(
-            self.enter_context(
-                start(
-                    serve_here,
-                    core,
-                    index and str(self._folder / "empty"),
-                    env=env,
-                    cwd=self._folder,
-                    host=host,
-                )
-            )
-        )
+        hub_cache = index and str(self._folder / "empty")
+        machine = start(serve_here, core, hub_cache, env=env, cwd=self._folder, host=host)
+        self.machines.append(self.enter_context(machine))
+
+    @contextlib.contextmanager
+    def holding(self):
+        """An answer that begins in the block cannot end in it."""
+        (self._folder / HOLD).touch()
+        yield
+        (self._folder / HOLD).unlink()
 
     def services(self, until=lambda services: True):
         """What each machine tells a watcher, by name."""

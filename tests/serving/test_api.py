@@ -1,5 +1,7 @@
 """The routes, through the official client, on a pipeline of two."""
 
+import contextlib
+import gzip
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +9,7 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.serving.parts import PROMPT, Fleet, client_for, complete, greedy, save_small
 
@@ -14,14 +17,34 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 KEY = "a-key-of-some-length"
 
 
-def post(url, body, path="/completions", **headers):
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
-    connection.request("POST", f"/v1{path}", body if isinstance(body, bytes) else json.dumps(body), headers)
-    response = connection.getresponse()
-    status, error = response.status, json.loads(response.read()).get("error")
-    connection.close()
+def send(url, body, path="/completions", **headers):
+    """A body that is an iterator goes in chunks, with no length."""
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)) as connection:
+        connection.request(
+            "POST", f"/v1{path}", json.dumps(body) if isinstance(body, dict) else body, headers
+        )
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def post(*arguments, **headers):
+    status, body = send(*arguments, **headers)
+    error = json.loads(body).get("error")
     assert status == 200 or error.keys() == {"message", "type", "param", "code"}
     return status, error and (error["code"] or error["param"])
+
+
+def check_chunks(url, model):
+    """Against the client's own types, which it does not enforce itself."""
+    asked = {"model": model, "messages": CHAT, "max_tokens": 5}
+    ChatCompletion.model_validate_json(send(url, asked, "/chat/completions")[1], strict=True)
+    asked |= {"stream": True, "stream_options": {"include_usage": True}}
+    *events, done, _ = send(url, asked, "/chat/completions")[1].split(b"\n\n")
+    chunks = [ChatCompletionChunk.model_validate_json(event.removeprefix(b"data: ")) for event in events]
+    assert done == b"data: [DONE]"
+    assert all("usage" in chunk.model_fields_set for chunk in chunks)
+    assert [chunk.usage is None for chunk in chunks] == [bool(chunk.choices) for chunk in chunks]
+    assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage.completion_tokens) == ("length", 5)
 
 
 def check_answers(client, model):
@@ -77,12 +100,30 @@ def check_refusals(url, model):
         (good | {"prompt": ["a", "b"]}, (400, "prompt")),
         (good | {"temperature": 3}, (400, "temperature")),
         (good | {"n": 2}, (400, "unsupported_parameter")),
+        (good | {"logprobs": 0}, (400, "unsupported_parameter")),
+        (good | {"stream_options": {"include_usage": None}, "logprobs": False, "tools": []}, (200, None)),
+        (good | {"stop": ["x" * 256] * 32}, (200, None)),
+        (good | {"stop": ["x"] * 33}, (400, "stop")),
+        (good | {"stop": "x" * 257}, (400, "stop")),
+        (good | {"prompt": [1] * 300_000}, (400, "context_length_exceeded")),
+        (iter([b" " * 2**20, b"{}"]), (413, "request_too_large")),
         (good | {"prompt": "\ud800"}, (400, None)),
         ({"model": model}, (400, "prompt")),
         (b"[" * 100_000, (400, None)),
     ]
     assert [post(url, body) for body, _ in cases] == [outcome for _, outcome in cases]
     assert post(url, b"", **{"Content-Length": str(10**12)}) == (413, "request_too_large")
+    zipped = {"Content-Encoding": "gzip"}
+    assert post(url, gzip.compress(bytes(10**7)), **zipped) == (413, "request_too_large")
+    assert post(url, b"not zipped at all", **zipped) == (400, None)
+    assert (
+        b"has over 2048 tokens" in send(url, good | {"prompt": "x" * 10**6})[1]
+    )  # it did not count them all
+    call = {"role": "assistant", "tool_calls": [{"id": "1"}]}
+    assert post(url, good | {"messages": [call]}, "/chat/completions") == (400, "unsupported_parameter")
+    assert (
+        post(url, {"model": "x" * 1025}, "/models") == post(url, {"model": ""}, "/models") == (400, "model")
+    )
     assert post(url, good, "/embeddings") == (404, None)
     assert (
         post(url, good, Origin="http://other.example")[0] == post(url, good, Host="rebound.example")[0] == 403
@@ -94,6 +135,7 @@ def test_it_answers_and_refuses_as_openai_does_and_loads_and_unloads_meanwhile(t
     with Fleet(tmp_path, 2, model, parallel="pipeline") as fleet:
         client = fleet.client
         check_answers(client, model)
+        check_chunks(fleet.url, model)
         check_refusals(fleet.url, model)
 
         client.post("/models", body={"model": second, "name": "team/other"}, cast_to=object)
@@ -115,11 +157,9 @@ def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_it
     with Fleet(tmp_path, 2, model, parallel="pipeline", **options) as fleet, ThreadPoolExecutor() as pool:
         with pytest.raises(openai.AuthenticationError), client_for(fleet.url, "wrong") as stranger:
             stranger.models.list()
-        fleet.machines[1].freeze()  # so that the first request stays where it is
         connection = http.client.HTTPConnection(urlsplit(fleet.url).netloc)
         endless = {"model": model, "prompt": "x", "max_tokens": 10**6, "temperature": 0}
         connection.request("POST", "/v1/completions", json.dumps(endless), {"Authorization": f"Bearer {KEY}"})
-        fleet.machines[1].thaw()
         fleet.services(until=lambda all_of: all(each.cached_requests == 1 for each in all_of.values()))
         waiting = pool.submit(complete, fleet.client, model)
         fleet.services(until=lambda all_of: all_of["m0"].models[0].waiting == 1)

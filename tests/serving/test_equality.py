@@ -14,7 +14,7 @@ LONG = "So many words, and more than one chunk of them. " * 7
 
 @pytest.mark.lab
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize("hosts", [2, 3])
+@pytest.mark.parametrize("hosts", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_pipeline_of_real_models_equals_transformers(tmp_path, hosts):
     expected = greedy(downloaded(GPT2), PROMPT, 12), greedy(downloaded(SMOL), CHAT, 12)
     with Lab(hosts) as lab, Fleet(tmp_path, hosts, GPT2, SMOL, lab=lab, parallel="pipeline") as fleet:
@@ -88,10 +88,13 @@ def by_mlx_lm(folder, prompt, tokens):
 
 @pytest.mark.lab
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize("parallel", ["pipeline", "tensor"])
-def test_the_mlx_engine_equals_mlx_lm_over_its_ring(tmp_path, parallel):
+@pytest.mark.parametrize(
+    ("parallel", "name"),
+    [("pipeline", None), ("tensor", None), pytest.param("pipeline", SMOL, marks=pytest.mark.slow)],
+)
+def test_the_mlx_engine_equals_mlx_lm_over_its_ring(tmp_path, parallel, name):
     # mlx-lm cannot read distilgpt2's names, and two hosts cannot share SmolLM2's three heads of keys.
-    folder = downloaded(SMOL) if parallel == "pipeline" else save_small(tmp_path / "llama")
+    folder = downloaded(name) if name else save_small(tmp_path / "llama")
     expected = start(by_mlx_lm, folder, PROMPT, 6)
     with Lab(2) as lab, Fleet(tmp_path, 2, folder, lab=lab, parallel=parallel, engine="mlx") as fleet:
         assert complete(fleet.client, folder, tokens=6) == expected.result()

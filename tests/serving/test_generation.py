@@ -26,7 +26,7 @@ def generate(sampling, logits_at, prompt=b">"):
 
 
 def saying(text):
-    return lambda step: 99.0 * torch.eye(256)[[*text.encode(), END][step]]
+    return lambda step: 99.0 * (torch.arange(256) == [*text.encode(), END][step])
 
 
 @given(st.text("ab é🙂", max_size=12), st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3))

@@ -3,22 +3,25 @@
 import openai
 import pytest
 
-from tests.serving.parts import PROMPT, Fleet, complete, greedy, save_small
+from tests.serving.machine import HELD_AT
+from tests.serving.parts import PROMPT, Fleet, complete, greedy, needs_mlx, save_small
 
-TOKENS = 200
+TOKENS = 3 * HELD_AT
 
 
 def interrupted(fleet, model, fault):
-    stream = fleet.client.completions.create(
-        model=model, prompt=PROMPT, temperature=0, max_tokens=TOKENS, stream=True
-    )
-    first = next(stream)
-    fault()
+    with fleet.holding():
+        stream = fleet.client.completions.create(
+            model=model, prompt=PROMPT, temperature=0, max_tokens=TOKENS, stream=True
+        )
+        first = next(stream)
+        fault()
     return "".join(chunk.choices[0].text for chunk in (first, *stream))
 
 
 @pytest.mark.parametrize(
-    ("parallel", "engine", "fault"), [("tensor", "torch", "freeze"), ("pipeline", "mlx", "kill")]
+    ("parallel", "engine", "fault"),
+    [("tensor", "torch", "freeze"), pytest.param("pipeline", "mlx", "kill", marks=needs_mlx)],
 )
 def test_a_stream_resumes_on_the_machines_that_are_left(tmp_path, parallel, engine, fault):
     model = save_small(tmp_path / "model", "qwen2", rope_theta=1e6)  # what mlx-lm assumes

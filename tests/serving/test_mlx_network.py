@@ -27,18 +27,22 @@ def mesh():
     return {name: machine(index, name) for index, name in enumerate(NAMES)}
 
 
-def test_a_ready_full_mesh_gets_jaccl():
-    for rank, network in enumerate(networks(NAMES, mesh())):
-        assert (network.backend, network.variables) == (
-            "jaccl",
-            {"MLX_RANK": str(rank), "MLX_JACCL_COORDINATOR": "10.2.0.0:5000"},
-        )
+def test_a_ready_full_mesh_gets_jaccl_and_each_rank_an_address_of_the_first_that_it_can_reach():
+    coordinators = ["0.0.0.0:5000", "10.1.0.0:5000", "10.2.0.0:5000"]
+    for rank, (network, coordinator) in enumerate(zip(networks(NAMES, mesh()), coordinators, strict=True)):
+        assert network.backend == "jaccl"
+        assert network.variables == {"MLX_RANK": str(rank), "MLX_JACCL_COORDINATOR": coordinator}
         matrix = [
             [None, "rdma_en3", "rdma_en4"],
             ["rdma_en2", None, "rdma_en4"],
             ["rdma_en2", "rdma_en3", None],
         ]
         assert json.loads(network.files["MLX_IBV_DEVICES"]) == matrix
+
+
+def test_the_coordinator_listens_on_one_address_where_that_is_enough():
+    pair = networks(NAMES[:2], mesh())
+    assert [each.variables["MLX_JACCL_COORDINATOR"] for each in pair] == 2 * ["10.1.0.0:5000"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,8 @@ def test_one_flaw_means_the_ring(flaw):
     ]
 
 
-def test_a_path_without_ipv4_is_refused():
+@pytest.mark.parametrize(("name", "flaw"), [("a", {}), ("b", {"cables": []})], ids=["jaccl", "ring"])
+def test_a_path_without_ipv4_is_refused(name, flaw):
+    machine = replace(mesh()[name], addresses=dict.fromkeys(NAMES, "fe80::1%en2"), **flaw)
     with pytest.raises(UnsupportedError, match="IPv4"):
-        networks(NAMES, mesh() | {"b": replace(mesh()["b"], addresses={"a": "fe80::1%en2"})})
+        networks(NAMES, mesh() | {name: machine})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Awaitable, Callable
 from importlib import resources
 
@@ -23,11 +22,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-
-
-def serve(listener: socket.socket, look: Callable[[], Snapshot]) -> None:
-    """Until it is interrupted."""
-    web.run_app(application(look), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 
 def application(look: Callable[[], Snapshot]) -> web.Application:

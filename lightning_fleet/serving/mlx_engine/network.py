@@ -26,27 +26,31 @@ def networks(members: Sequence[PeerId], sockets: Mapping[PeerId, Sockets]) -> li
     if len(members) == 1:
         return [Network("none", {}, {})]
     machines = [sockets[peer] for peer in members]
-    # Each rank is dialled by the one before it.
-    endpoints = [_endpoint(machine, members[rank - 1]) for rank, machine in enumerate(machines)]
     devices = [[None if near is far else _device(near, far) for far in machines] for near in machines]
     if all(row.count(None) == 1 for row in devices):
-        backend, variables, files = (
-            "jaccl",
-            {"MLX_JACCL_COORDINATOR": endpoints[0]},
-            {"MLX_IBV_DEVICES": json.dumps(devices)},
-        )
-    else:
-        backend, variables, files = "ring", {}, {"MLX_HOSTFILE": json.dumps([[each] for each in endpoints])}
-    contents = {name: text.encode() for name, text in files.items()}
-    return [Network(backend, variables | {"MLX_RANK": str(rank)}, contents) for rank in range(len(members))]
+        files = {"MLX_IBV_DEVICES": json.dumps(devices).encode()}
+        return [
+            Network("jaccl", {"MLX_RANK": str(rank), "MLX_JACCL_COORDINATOR": coordinator}, files)
+            for rank, coordinator in enumerate(_coordinators(machines[0], members[1:]))
+        ]
+    # Each rank is dialled by the one before it.
+    endpoints = [[_endpoint(machine, members[rank - 1])] for rank, machine in enumerate(machines)]
+    files = {"MLX_HOSTFILE": json.dumps(endpoints).encode()}
+    return [Network("ring", {"MLX_RANK": str(rank)}, files) for rank in range(len(members))]
+
+
+def _coordinators(first: Sockets, callers: Sequence[PeerId]) -> list[str]:
+    """Where rank 0 listens, then where each other dials it. In a mesh every cable has a subnet of its own."""
+    dialled = [_endpoint(first, caller) for caller in callers]
+    return [dialled[0] if len(set(dialled)) == 1 else f"0.0.0.0:{first.port}", *dialled]
 
 
 def _endpoint(machine: Sockets, caller: PeerId) -> str:
     address = machine.addresses.get(caller, "")
     if not address or ":" in address:
         raise UnsupportedError(
-            "MLX's links need an IPv4 path between neighbouring machines. Give each an address, or use "
-            "--engine torch."
+            "MLX's links need an IPv4 path between neighbouring machines. "
+            "Give each an address, or use --engine torch."
         )
     return f"{address}:{machine.port}"
 

@@ -41,6 +41,8 @@ class Rank:
         self._group = None if backend == "none" else mx.distributed.init(strict=True, backend=backend)
         self._rank, self._size = (self._group.rank(), self._group.size()) if self._group else (0, 1)
         self._span, self._degree, self._dtype = span, degree, getattr(mx, dtype)
+        if working_set := mx.device_info().get("max_recommended_working_set_size"):
+            mx.set_wired_limit(int(working_set))  # or macOS pages a large model out between tokens
         self._model, _ = load_model(folder, lazy=True, strict=False)
         self._last = len(self._model.layers) - 1
         self.caches: defaultdict[int, Any] = defaultdict(lambda: make_prompt_cache(self._model))
@@ -50,7 +52,8 @@ class Rank:
                 sys.exit("mlx-lm has no tensor parallelism for this model. Use --parallel pipeline.")
             self._model.shard(self._group)
         held = [array for name, array in leaves(self._model.parameters()).items() if name in names]
-        mx.eval(held)
+        for array in held:
+            mx.eval(array)  # one at a time, because Metal kills work that waits long for the disk
         self.weight_bytes = sum(array.nbytes for array in held)
         if self._group:
             self._take_over_layers()
@@ -108,7 +111,7 @@ class Rank:
         if self._degree == 1:
             return self._receive(hidden.shape) if self._rank else hidden
         embedded = mx.zeros(hidden.shape, self._dtype) if self._rank else hidden.astype(self._dtype)
-        return mx.distributed.all_sum(embedded, group=self._group)
+        return _awaited(mx.distributed.all_sum(embedded, group=self._group))
 
     def _leave(self, hidden: mx.array) -> None:
         if self._degree == 1:
@@ -118,9 +121,14 @@ class Rank:
         mx.eval(hidden)
 
     def _receive(self, shape: tuple[int, ...]) -> mx.array:
-        hidden = mx.distributed.recv(shape, self._dtype, (self._rank - 1) % self._size, group=self._group)
-        mx.eval(hidden)  # by itself, because Metal kills work that waits for a few seconds
-        return hidden
+        source = (self._rank - 1) % self._size
+        return _awaited(mx.distributed.recv(shape, self._dtype, source, group=self._group))
+
+
+def _awaited(arrival: mx.array) -> mx.array:
+    """By itself, because another rank may be late, and Metal kills work that waits for a few seconds."""
+    mx.eval(arrival)
+    return arrival
 
 
 def _arrays(modules: list[Any]) -> set[int]:
@@ -143,10 +151,7 @@ def main() -> None:
     for request, tokens in map(json.loads, sys.stdin):
         if tokens is None:
             rank.caches.pop(request, None)
+            mx.clear_cache()  # or MLX would keep the freed buffers from other models and programs
         else:
             logits = rank.run(request, tokens)
             answer(len(logits), logits.tobytes())
-
-
-if __name__ == "__main__":
-    main()

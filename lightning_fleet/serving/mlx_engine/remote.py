@@ -34,25 +34,21 @@ class MLXShard:
         self._requests: set[int] = set()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "lightning_fleet.serving.mlx_engine.rank"],
+            [sys.executable, "-m", "lightning_fleet.serving.mlx_engine"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
         )
-        self._orders, self._answers = (
-            cast("IO[bytes]", self._process.stdin),
-            cast("IO[bytes]", self._process.stdout),
-        )
+        self._orders = cast("IO[bytes]", self._process.stdin)
+        self._answers = cast("IO[bytes]", self._process.stdout)
 
     def open(self, load: Load, network: Network, weights: Weights) -> None:
         with laid_out(load.manifest.files | network.files) as folder:
             _write(weights, folder)
             self._hear()  # it has imported MLX
             collectives.barrier(self._crew.group)  # MLX soon gives up on a rank that is not there yet
-            variables, part = (
-                network.variables | {name: str(folder / name) for name in network.files},
-                load.part,
-            )
+            variables = network.variables | {name: str(folder / name) for name in network.files}
+            part = load.part
             self._say(variables, str(folder), network.backend, load.dtype, part.start, part.stop, part.degree)
             self.weight_bytes = self._hear()
 

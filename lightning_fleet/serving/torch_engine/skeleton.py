@@ -20,8 +20,8 @@ def skeleton(anatomy: Anatomy, dtype: str) -> Any:
     """It patches torch for a moment, so no other thread may compute meanwhile."""
     if getattr(anatomy.config, "quantization_config", None) or getattr(anatomy.config, "quantization", None):
         raise SettingsError(
-            "The torch engine serves no quantised models. Use the original, or --engine mlx for one "
-            "made by mlx-lm."
+            "The torch engine serves no quantised models. "
+            "Use the original, or --engine mlx for one made by mlx-lm."
         )
     try:
         with init_empty_weights(include_buffers=False):
@@ -32,9 +32,7 @@ def skeleton(anatomy: Anatomy, dtype: str) -> Any:
         raise SettingsError(
             f"A {anatomy.config.model_type} is not a causal language model, and only those are served."
         ) from None
-    if (
-        "cache" not in inspect.signature(model.forward).parameters
-    ):  # it would ignore ours, and forget the prompt
+    if "cache" not in inspect.signature(model.forward).parameters:  # it would forget the prompt
         raise SettingsError(
             f"A {anatomy.config.model_type} takes no cache of the usual kind, so it is not served."
         )
@@ -64,8 +62,8 @@ def fill(model: Any, part: Part, weights: dict[str, Tensor], device: torch.devic
     if absent or report.mismatched_keys:
         name = absent[0] if absent else min(report.mismatched_keys)[0]
         raise SettingsError(
-            f"The checkpoint has no {name} of the shape that its config.json asks for. Download or "
-            "save it again."
+            f"The checkpoint has no {name} of the shape that its config.json asks for. "
+            "Download or save it again."
         )
     for tensor in (*model.parameters(), *model.buffers()):
         if not tensor.is_meta and tensor.device.type != device.type:
