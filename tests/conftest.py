@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -27,7 +28,8 @@ def pytest_configure(config):
 
     folder = tempfile.TemporaryDirectory(prefix="network-guard-")
     config.add_cleanup(folder.cleanup)
-    os.environ["XDG_CONFIG_HOME"] = folder.name  # or a developer's saved pairing would be every test's code
+    for name in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        os.environ[name] = folder.name  # or a developer's saved pairing would be every test's code
     config.stash[REFUSALS] = Path(folder.name, "refusals")
     os.environ[network_guard.RECORD_VARIABLE] = str(config.stash[REFUSALS])
     with socket.socket() as sock:
@@ -39,6 +41,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("needs POSIX signals or terminals")
     if item.get_closest_marker("lab") and (reason := why_no_lab()):
         if os.environ.get("REQUIRE_LAB") == "1":
             pytest.fail(f"REQUIRE_LAB=1, but {reason}", pytrace=False)

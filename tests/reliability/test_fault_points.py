@@ -18,6 +18,8 @@ from lightning_fleet.training.rounds import Rounds
 from tests.lightning.parts import assert_one_model
 from tests.reliability.outcome import EXACT, assert_sound
 
+pytestmark = pytest.mark.posix
+
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)

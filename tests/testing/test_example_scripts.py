@@ -53,7 +53,7 @@ def test_the_demo_reports_what_happened(tmp_path, training, exitcode, verdict):
     assert verdict in demo.output
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.posix
 @pytest.mark.parametrize("stop", ["interrupt", "terminate"])
 def test_a_stopped_demo_cleans_up(tmp_path, stop):
     demo = start_demo(tmp_path, "print('training'); time.sleep(1000)")

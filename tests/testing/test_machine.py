@@ -16,8 +16,6 @@ import torch
 from lightning_fleet.errors import PeerError
 from lightning_fleet.testing import MachineError, machine, run_fleet, start, start_command
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
 
 def eventually(condition):
     deadline = time.monotonic() + 30
@@ -100,7 +98,7 @@ def idle():
     time.sleep(100)
 
 
-@posix_only
+@pytest.mark.posix
 @pytest.mark.parametrize(("action", "exitcode"), [("kill", -9), ("terminate", -15), ("interrupt", 130)])
 def test_signals_have_their_default_effect(action, exitcode):
     process = start(idle)
@@ -111,7 +109,7 @@ def test_signals_have_their_default_effect(action, exitcode):
     assert process.exitcode == exitcode
 
 
-@posix_only
+@pytest.mark.posix
 def test_freeze_and_thaw():
     process = start(idle)
     process.freeze()
@@ -120,7 +118,7 @@ def test_freeze_and_thaw():
     process.wait_for_output("ready")
 
 
-@posix_only
+@pytest.mark.posix
 def test_a_timeout_shows_where_the_process_is():
     process = start(idle)
     process.wait_for_output("ready")
@@ -138,7 +136,7 @@ def leave_an_orphan():
     return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid
 
 
-@posix_only
+@pytest.mark.posix
 def test_closing_ends_orphans_too():
     with start(leave_an_orphan) as process:
         orphan = process.result()
