@@ -1,11 +1,10 @@
-"""Pretrained models for tests. Downloading them is the suite's one use of the real network."""
+"""Pretrained models for tests. Downloading them is `make test`'s one use of the real network."""
 
 import functools
-import os
 import subprocess
 import sys
 
-from tests.guard.network_guard import RECORD_VARIABLE
+from tests.guard.network_guard import unguarded_environment
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOWNLOAD = """
@@ -18,7 +17,7 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files))
 @functools.cache
 def downloaded(name):
     """Its folder in the hub cache, which a process outside the network guard fills."""
-    env = {key: value for key, value in os.environ.items() if key not in (RECORD_VARIABLE, "HF_HUB_OFFLINE")}
+    env = unguarded_environment()
     done = subprocess.run(
         [sys.executable, "-c", _DOWNLOAD, name], env=env, capture_output=True, text=True, check=False
     )

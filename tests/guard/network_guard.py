@@ -63,6 +63,13 @@ def install():
     sys.addaudithook(audit)
 
 
+def unguarded_environment():
+    """For a process that only downloads packages or pretrained models."""
+    return {
+        name: value for name, value in os.environ.items() if name not in (RECORD_VARIABLE, "HF_HUB_OFFLINE")
+    }
+
+
 def _parse(host):
     try:
         address = ipaddress.ip_address(_ALIASES.get(host, host))
