@@ -1,4 +1,4 @@
-"""MLX arrays to numpy and back. numpy cannot view bfloat16, so everything crosses as bytes."""
+"""MLX arrays to numpy and back. numpy cannot view bfloat16, so everything crosses as integers."""
 
 from __future__ import annotations
 
@@ -31,14 +31,19 @@ def numpy_dtype(array: mx.array) -> np.dtype[Any]:
 def view(array: mx.array) -> Array:
     """Flat, and evaluated. It shares the array's memory where that is contiguous."""
     # Not mx.contiguous, which also copies out of a buffer that is merely larger than needed.
-    raw = array.reshape(-1).view(mx.uint8)
+    raw = array.reshape(-1).view(getattr(mx, _carrier(array)))
     mx.eval(raw)
     return np.ascontiguousarray(memoryview(raw)).view(numpy_dtype(array))  # type: ignore[arg-type]
 
 
 def like(model: mx.array, values: Array) -> mx.array:
     """A new array of `model`'s shape and dtype."""
-    raw = np.ascontiguousarray(values.astype(numpy_dtype(model), copy=False)).reshape(-1).view(np.uint8)
-    array = mx.array(raw).view(model.dtype).reshape(model.shape)
+    flat = np.ascontiguousarray(values.astype(numpy_dtype(model), copy=False)).reshape(-1)
+    array = mx.array(flat.view(_carrier(model))).view(model.dtype).reshape(model.shape)
     mx.eval(array)
     return array
+
+
+def _carrier(array: mx.array) -> str:
+    """Not bytes: MLX counts a dimension in 32 bits, and a large embedding has more of them than that."""
+    return f"uint{8 * array.itemsize}"

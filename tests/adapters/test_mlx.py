@@ -2,7 +2,9 @@
 
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from lightning_fleet import MismatchError, SettingsError
 from lightning_fleet.testing import Lab, member_env, run_fleet, start, start_command
 from tests.lightning.parts import EXACT, assert_one_model, loader, trainer
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mlx_lora.py"
 
 
@@ -59,7 +62,8 @@ def native_lora(index, dtype):
     model, loss_fn = adapted(index, dtype)
     optimizer, means = mlx.optimizers.Adam(0.003), []
     with MLXFleet(model, optimizer) as fleet:
-        before, shards = weights_of(model), fleet.shard(*Job(samples=200).data(), batch_size=16, shuffle=True)
+        before = weights_of(model)
+        shards = fleet.shard(*Job(samples=200).data(), batch_size=16, shuffle=True, seed=index)
         for _ in range(6):
             for batch in shards:
                 loss, gradients = mlx.nn.value_and_grad(model, loss_fn)(model, batch)
@@ -76,6 +80,25 @@ def native_lora(index, dtype):
 def test_a_native_loop_adapts_a_quantised_base(dtype, sync_every):
     env = {"MACFLEET_COMPRESSION": "2bit", "MACFLEET_SYNC_EVERY": sync_every}
     assert_one_model(run_fleet(native_lora, 2, dtype, env=env))
+
+
+def cross_over():
+    import mlx.core as mx
+
+    from lightning_fleet.mlx import arrays
+
+    for dtype in (mx.bool_, mx.uint8, mx.bfloat16, mx.float16, mx.float32, mx.int64):
+        array = mx.arange(6).reshape(2, 3).astype(dtype).T
+        assert arrays.view(array).tolist() == array.reshape(-1).tolist()
+        assert mx.array_equal(arrays.like(array, arrays.view(array)), array)
+    # Never evaluated, so it takes no memory.
+    with mock.patch.object(mx, "eval", side_effect=StopIteration) as evaluate, suppress(StopIteration):
+        arrays.view(mx.zeros((262_144, 5376), mx.bfloat16))
+    return evaluate.call_args.args[0].shape
+
+
+def test_arrays_of_every_width_cross_over_and_so_does_an_embedding_of_more_than_2_gib():
+    assert start(cross_over).result() == (262_144 * 5376,)
 
 
 def weigh_and_restore(index):
