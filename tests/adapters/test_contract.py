@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from benchmarks.adapter_jobs import ADAPTERS, Job
 from lightning_fleet import PeerError, RendezvousError
 from lightning_fleet.testing import Lab, member_env, results, run_fleet, start, start_fleet
+from lightning_fleet.training.meter import Meter
 from tests.lightning.parts import EXACT, assert_one_model
 
 NAMES = ["Accelerate", "Fabric", "MLXModule", "MLXFleet"]
@@ -55,7 +57,8 @@ def test_2bit_sends_a_thirteenth_of_a_float32_ring(name):
     assert ring / 17 < sum(sent) / 2 < ring / 13
 
 
-def suffer(index, name, fault, seconds_per_sample=0.0):
+def suffer(index, name, fault, mended=None):
+    """From the fault until the file `mended` exists, the job crawls, so that it cannot end meanwhile."""
     taken = []
 
     def on_batch(step, indices):
@@ -63,9 +66,11 @@ def suffer(index, name, fault, seconds_per_sample=0.0):
             print("struck", flush=True)
             if fault:
                 os.kill(os.getpid(), fault)
+        if mended and step >= 5 and not mended.exists():
+            time.sleep(0.1 * len(indices))  # so a replay, on ghost batches, gains on the others
         taken.append(indices)
 
-    job = Job(samples=960, epochs=2, seed=index, on_batch=on_batch, seconds_per_sample=seconds_per_sample)
+    job = Job(samples=960, epochs=2, seed=index, on_batch=on_batch)
     return ADAPTERS[name](job), taken
 
 
@@ -88,41 +93,50 @@ def test_the_leader_is_killed_and_the_others_train_on_every_sample(name):
 
 @pytest.mark.lab
 @pytest.mark.parametrize(("name", "sync_every"), [("Accelerate", 1), ("MLXFleet", 4)])
-def test_after_an_outage_a_loop_of_ones_own_replays_what_it_missed(name, sync_every):
+def test_after_an_outage_a_loop_of_ones_own_replays_what_it_missed(name, sync_every, tmp_path):
     env = {"MACFLEET_COMPRESSION": "2bit", "MACFLEET_SYNC_EVERY": sync_every, "MACFLEET_BALANCE": "off"}
-    with Lab(3) as lab, start_fleet(suffer, 3, name, None, 0.02, lab=lab, env=env) as machines:
+    with Lab(3) as lab, start_fleet(suffer, 3, name, None, tmp_path / "mended", lab=lab, env=env) as machines:
         machines[0].wait_for_output("struck")
         lab.hosts[0].link_down()
         machines[1].wait_for_output("Going on with 2 machines")
         time.sleep(1)
         lab.hosts[0].link_up()
+        machines[1].wait_for_output("m0 joined")
+        (tmp_path / "mended").touch()
         states, taken = zip(*results(machines), strict=True)
     assert_one_model(states)
-    assert "m0 joined" in machines[1].output
     assert [len(hands) for hands in taken] == [80] * 3
     assert len(taken[0][-2]) == 8
 
 
-def test_one_of_two_survives_a_frozen_partner_which_then_replays():
+def test_one_of_two_survives_a_frozen_partner_which_then_replays(tmp_path):
     with start_fleet(
-        suffer, 2, "Fabric", signal.SIGSTOP, 0.01, env=EXACT | {"MACFLEET_BALANCE": "off"}
+        suffer, 2, "Fabric", signal.SIGSTOP, tmp_path / "mended", env=EXACT | {"MACFLEET_BALANCE": "off"}
     ) as machines:
         machines[1].wait_for_output("Going on with 1 machine")
         time.sleep(1)
         machines[0].thaw()
+        machines[1].wait_for_output("m0 joined")
+        (tmp_path / "mended").touch()
         states, _ = zip(*results(machines), strict=True)
     assert_one_model(states)
-    assert "m0 joined" in machines[1].output
 
 
 @pytest.mark.lab
-def test_one_that_trained_on_by_itself_is_told_why_it_cannot_return():
-    with Lab(2) as lab, start_fleet(suffer, 2, "Fabric", None, 0.01, lab=lab, env=EXACT) as machines:
+def test_one_that_trained_on_by_itself_is_told_why_it_cannot_return(tmp_path):
+    with (
+        Lab(2) as lab,
+        start_fleet(suffer, 2, "Fabric", None, tmp_path / "mended", lab=lab, env=EXACT) as machines,
+    ):
         machines[0].wait_for_output("struck")
         lab.partition([[0], [1]])
         for machine in machines:
             machine.wait_for_output("Going on with 1 machine")
         lab.heal()
+        deadline = time.monotonic() + 120
+        while all(machine.exitcode is None for machine in machines) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        (tmp_path / "mended").touch()
         outcomes = results(machines, return_exceptions=True)
     [error] = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
     assert isinstance(error, PeerError)
@@ -144,15 +158,14 @@ def test_diloco_ends_with_one_trained_model_even_after_a_break(name):
 
 
 def train_unequally(index, name):
-    taken = []
-    job = Job(
-        16,
-        640,
-        1,
-        seconds_per_sample=0.003 * 3**index,
-        on_batch=lambda _, indices: taken.append(len(indices)),
-    )
-    ADAPTERS[name](job)
+    """The meter is told what each batch took, so the load on this computer does not matter."""
+    taken, measured = [], Meter.take_timings
+
+    def timings(meter):
+        return [(count, count * 0.003 * 3**index) for count, _ in measured(meter)]
+
+    with mock.patch.object(Meter, "take_timings", timings):
+        ADAPTERS[name](Job(16, 640, 1, on_batch=lambda _, indices: taken.append(len(indices))))
     return taken
 
 
