@@ -20,6 +20,10 @@ NAME = "macfleet"
 DEVICES = ("cpu", "cuda", "mps")
 ACCELERATE_MARKER = "ACCELERATE_USE_MACFLEET"  # from the launcher to the script
 
+_FRAMEWORKS = (
+    "torch", "torchmetrics", "accelerate", "transformers",
+    "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning",
+)  # fmt: skip
 _Hook = Callable[[ModuleType], None]
 
 
@@ -36,7 +40,13 @@ def register() -> None:
 def load(target: str) -> Any:
     """The object at a dotted path such as "package.module.Class"."""
     module, _, attribute = target.rpartition(".")
-    return getattr(importlib.import_module(module), attribute)
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except ImportError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _FRAMEWORKS or not sys.modules.get(package):  # not ours to explain, or absent
+            raise
+        raise load("lightning_fleet.seams.moved")(package, f"name that we import ({error})") from error
 
 
 def _lazy(target: str) -> Callable[..., Any]:
@@ -46,10 +56,6 @@ def _lazy(target: str) -> Callable[..., Any]:
 def _add_backend(dist: ModuleType) -> None:
     if not dist.is_available():
         return
-    dist.Backend.register_backend(NAME, None, extended_api=True, devices=list(DEVICES))
-    # The mere presence of a plugin changes how torch sets up a "cpu:gloo" group, so only the name is
-    # known until pytorch/rendezvous.py supplies the constructor.
-    del dist.Backend._plugins[NAME.upper()]
     stock = dist.init_process_group
 
     # The default rendezvous, env://, demands MASTER_ADDR and cannot be replaced for one backend.
@@ -62,6 +68,11 @@ def _add_backend(dist: ModuleType) -> None:
 
     for module in (dist, dist.distributed_c10d):
         vars(module)["init_process_group"] = init_process_group
+    # The mere presence of a plugin changes how torch sets up a "cpu:gloo" group, so only the name is
+    # known until pytorch/rendezvous.py supplies the constructor. That also reports it if this has moved.
+    if (plugins := getattr(dist.Backend, "_plugins", None)) is not None:
+        dist.Backend.register_backend(NAME, None, extended_api=True, devices=list(DEVICES))
+        del plugins[NAME.upper()]
 
 
 def _add_strategy(registry: str, strategy: str) -> _Hook:

@@ -11,16 +11,25 @@ from typing import Any
 from lightning_fleet.errors import UnsupportedError
 
 
+def moved(module: str, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This version of {module.partition('.')[0]} has no {what}, which lightning-fleet relies on. "
+        "Upgrade lightning-fleet, or go back to a version that it supports."
+    )
+
+
 def find(owner: object, path: str) -> Any:
     try:
         return operator.attrgetter(path)(owner)
     except AttributeError:
         kind = owner if isinstance(owner, type | ModuleType) else type(owner)
-        package = getattr(kind, "__module__", kind.__name__).partition(".")[0]
-        raise UnsupportedError(
-            f"This version of {package} has no {kind.__name__}.{path}, which lightning-fleet relies on. "
-            "Upgrade lightning-fleet, or go back to a version that it supports."
-        ) from None
+        raise moved(getattr(kind, "__module__", kind.__name__), f"{kind.__name__}.{path}") from None
+
+
+def require(owner: object, *paths: str) -> None:
+    """For what we read or set in many places. Setting a name that has moved would silently do nothing."""
+    for path in paths:
+        find(owner, path)
 
 
 def patch(owner: object, name: str, around: Callable[..., Any]) -> None:

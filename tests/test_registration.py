@@ -35,14 +35,15 @@ def test_importing_the_package_loads_only_the_standard_library():
     """) == ["['lightning_fleet', 'lightning_fleet.registration']", "1"]
 
 
-def test_the_entry_point_registers_lazily_and_leaves_other_backends_alone():
+def test_the_entry_point_registers_lazily_and_leaves_other_backends_alone(tmp_path):
     assert python(
         """
-        import sys
+        import os, sys
         import torch.distributed as dist
 
         print(dist.is_backend_available("macfleet"), dist.get_default_backend_for_device("cpu"))
-        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.FileStore(os.environ["STORE"], 1)
+        dist.init_process_group("cpu:gloo", store=store, rank=0, world_size=1)
         print(dist.group.WORLD.name())
         dist.destroy_process_group()
 
@@ -53,7 +54,8 @@ def test_the_entry_point_registers_lazily_and_leaves_other_backends_alone():
         sys.modules["lightning_fleet.registration"].load = lambda target: lambda: target
         print(new.StrategyRegistry.get("macfleet"), old.StrategyRegistry.get("macfleet"))
         """,
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        STORE=str(tmp_path / "store"),
+        GLOO_SOCKET_IFNAME={"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo"),
     ) == [
         "True gloo",
         "gloo",

@@ -11,17 +11,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from accelerate import Accelerator
+from accelerate.local_sgd import LocalSGD
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.state import PartialState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import RNG_STATE_NAME, operations
 from torch import Tensor, nn
 
 from lightning_fleet.accelerate.loader import FleetLoader
 from lightning_fleet.accelerate.state import seat
+from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.pytorch import elastic, objects
-from lightning_fleet.pytorch.loop import TorchLoop
-from lightning_fleet.seams import patch
+from lightning_fleet.pytorch.eager import eager
+from lightning_fleet.pytorch.loop import TorchLoop, stop_watching_optimizers
+from lightning_fleet.seams import moved, patch, require
 from lightning_fleet.training.folders import newest_copy
 
 Stock = Callable[..., Any]
@@ -77,7 +80,9 @@ def prepare_data_loader(
     if not getattr(data_loader, "_is_accelerate_prepared", False):
         moves = self.device_placement if device_placement is None else device_placement
         data_loader = FleetLoader(data_loader, loop_of(self), self, moves=moves)
-    return stock(self, data_loader)
+    if stock(self, data_loader) is not data_loader:  # it has divided it once more
+        raise moved("accelerate", "_is_accelerate_prepared")
+    return data_loader
 
 
 def backward(stock: Stock, self: Accelerator, loss: Tensor, **keywords: Any) -> None:
@@ -149,6 +154,7 @@ def log(
 
 def end_training(stock: Stock, self: Accelerator) -> None:
     _trackers.pop(self, None)
+    stop_watching_optimizers()
     if self in _loops:
         _loops[self].align()
     stock(self)
@@ -174,6 +180,15 @@ def _step_scheduler(stock: Stock, self: AcceleratedScheduler, *arguments: Any, *
         return stock(self, *arguments, **keywords)
 
 
+def _enter_local_sgd(stock: Stock, self: LocalSGD) -> Any:
+    if self.enabled:
+        raise UnsupportedError(
+            "LocalSGD needs torch's DDP, and a fleet takes local steps by itself. Pass enabled=False, and "
+            "give the number of steps as sync_every in fleet.yaml."
+        )
+    return stock(self)
+
+
 def _wait_for_everyone(stock: Stock, self: PartialState) -> None:
     for loop in _last_trained:
         loop.barrier()
@@ -187,7 +202,8 @@ def _gather(stock: Stock, data: Any) -> Any:
 
 
 def _gather_object(stock: Stock, items: Any) -> list[Any]:
-    return [item for theirs in objects.gather(seat().rounds, "gather_object", items) for item in theirs]
+    everyone = objects.gather(seat().rounds, "gather_object", items, PartialState().device)
+    return [item for theirs in everyone for item in theirs]
 
 
 def _as_node() -> contextlib.AbstractContextManager[None]:
@@ -212,6 +228,7 @@ def patches() -> Iterator[tuple[object, str, Stock]]:
         yield Accelerator, function.__name__, function
     yield AcceleratedOptimizer, "step", _step_optimizer
     yield AcceleratedScheduler, "step", _step_scheduler
+    yield LocalSGD, "__enter__", _enter_local_sgd
     yield PartialState, "wait_for_everyone", _wait_for_everyone
     yield operations, "_gpu_gather", _gather
     yield operations, "_gpu_gather_object", _gather_object
@@ -219,5 +236,8 @@ def patches() -> Iterator[tuple[object, str, Stock]]:
 
 @functools.cache
 def install() -> None:
+    require(AcceleratorState, "_shared_state")
+    require(GradientState, "_add_dataloader", "_remove_dataloader")
     for owner, name, around in patches():
         patch(owner, name, around)
+        setattr(owner, name, eager(getattr(owner, name)))

@@ -1,8 +1,12 @@
-"""In the launcher: `--config`, and a file with a `fleet:` section. Other files are not touched."""
+"""In the launcher: `--config`, and a file with a `fleet:` section. Other files are not touched.
+
+Every `accelerate` command loads this, so it looks for Accelerate's private names only once a fleet is wanted.
+"""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import sys
@@ -11,17 +15,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import accelerate.commands.launch
 import psutil
 import yaml
-from accelerate.commands.config import default_config_file
-from accelerate.commands.config.config_args import ClusterConfig
 
 from lightning_fleet import settings, yaml_file
-from lightning_fleet.errors import SettingsError
+from lightning_fleet.errors import SettingsError, UnsupportedError
 from lightning_fleet.registration import ACCELERATE_MARKER
+from lightning_fleet.seams import find, require
 from lightning_fleet.yaml_file import Entry, Section
 
-_KEYS = [field.name for field in dataclasses.fields(ClusterConfig)] + ["dynamo_backend", "fp16"]
 _SWITCHES = ("use_cpu", "debug", "enable_cpu_affinity", "fp16")
 _DATA_PARALLEL = ("NO", "MULTI_CPU", "MULTI_GPU")
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")
@@ -30,17 +33,18 @@ _OTHER_ENGINES = ("multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron
 
 def parser(stock: Callable[..., argparse.ArgumentParser], *arguments: Any, **keywords: Any) -> Any:
     made = stock(*arguments, **keywords)
-    made.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
+    with contextlib.suppress(argparse.ArgumentError):  # it has gained one of its own
+        made.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
     return made
 
 
 def launch(stock: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> None:
-    path = Path(arguments.config_file or default_config_file)
+    path = Path(arguments.config_file or getattr(accelerate.commands.launch, "default_config_file", ""))
     try:
         is_ours = path.is_file() and path.stat().st_size <= yaml_file.MAX_BYTES
         config = settings.read_file(path) if is_ours else None
         ordinary = None if config is None else _prepare(arguments, path, config)
-    except SettingsError as error:
+    except (SettingsError, UnsupportedError) as error:
         sys.exit(str(error))
     if ordinary is None:
         return stock(arguments)
@@ -52,6 +56,8 @@ def launch(stock: Callable[[argparse.Namespace], None], arguments: argparse.Name
 
 def _prepare(arguments: argparse.Namespace, path: Path, config: Section) -> dict[str, Any]:
     """Have Accelerate start one plain process, which will find the fleet by itself."""
+    # The script is hooked by the names of these modules. Without them it would train alone.
+    require(accelerate, "state.PartialState", "data_loader.skip_first_batches")
     ordinary = accelerate_part(config)
     if flags := [flag for flag in _OTHER_ENGINES if getattr(arguments, flag, False)]:
         raise SettingsError(
@@ -69,10 +75,12 @@ def _prepare(arguments: argparse.Namespace, path: Path, config: Section) -> dict
 
 def accelerate_part(config: Section) -> dict[str, Any]:
     """The rest of the file, as Accelerate would have written it for a single process."""
+    fields = dataclasses.fields(find(accelerate, "commands.config.config_args.ClusterConfig"))
+    known = [*(field.name for field in fields), "dynamo_backend", "fp16", settings.SECTION]
     ordinary: dict[str, Any] = {}
     for key, entry in config.items():
-        if key not in (*_KEYS, settings.SECTION):
-            hint = settings.suggest(key, [*_KEYS, settings.SECTION])
+        if key not in known:
+            hint = settings.suggest(key, known)
             raise entry.error(f"{key!r} is not a key of an Accelerate config.{hint}")
         if key != settings.SECTION and entry.value is not None:
             ordinary[key] = _value(key, entry)

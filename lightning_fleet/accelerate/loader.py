@@ -11,10 +11,12 @@ from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch.loader import batch_sampler_of
 from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
+from lightning_fleet.seams import require
 
 
 class FleetLoader(LoopLoader):
@@ -29,17 +31,22 @@ class FleetLoader(LoopLoader):
                 "use_stateful_dataloader saves one machine's place in the data, and a fleet has one place "
                 "for all. Turn it off, and resume with accelerator.skip_first_batches."
             )
+        given = copy.copy(loader)
+        if isinstance(loader.sampler, BatchSampler):  # for one process, Accelerate looks for it only there
+            vars(given)["batch_sampler"] = loader.sampler
         single = prepare_data_loader(
-            loader,
+            given,
             num_processes=1,
             process_index=0,
             dispatch_batches=False,
             use_seedable_sampler=accelerator.use_seedable_sampler,
             data_seed=accelerator.dataloader_config.data_seed,
         )
+        require(single, "base_dataloader", "iteration")
         super().__init__(single.base_dataloader, loop, is_common=True)  # scripts leave sharding to Accelerate
         self._single = single
-        self._size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+        self._size = loader.batch_size or getattr(batch_sampler_of(loader), "batch_size", None) or 1
+        self._wants_even_steps = accelerator.even_batches
         self._gradients = accelerator.gradient_state
         self._device = accelerator.device if moves else None
 
@@ -62,26 +69,40 @@ class FleetLoader(LoopLoader):
         self.set_epoch(self._single.iteration)
         self._gradients._add_dataloader(self)
         try:
-            for batch in super().__iter__():
+            for number, batch in enumerate(super().__iter__()):
+                if self._can_do_without(number):
+                    continue
                 yield batch if self._device is None else send_to_device(batch, self._device)
             self._single.iteration += 1
         finally:
             self._gradients._remove_dataloader(self)
 
-    def without_padding(self, data: Any) -> Any:
-        """Nothing of a ghost batch; and of a short last batch, no more rows than it had."""
+    def _can_do_without(self, number: int) -> bool:
+        """With `even_batches` off, a script expects no ghost. Only training needs one, for its round."""
+        may_train = self._source.is_training or (number == 0 and torch.is_grad_enabled())
         portion = self._loop.portion
-        if portion is None or not (portion.is_ghost or self.is_at_end):
+        return not (self._wants_even_steps or may_train) and portion is not None and portion.is_ghost
+
+    def without_padding(self, data: Any) -> Any:
+        """Nothing of a ghost batch; and of a short one, no more rows than it had."""
+        portion = self._loop.portion
+        if portion is None or portion.count >= self._size:
             return data
 
         def cut(tensor: Tensor) -> Tensor:
             rows: Tensor = torch.atleast_1d(tensor)
-            return rows[: portion.count] if portion.is_ghost or len(rows) == self._size else rows
+            # Before the end, only a `loss.repeat(batch_size)`: other tensors may be that long by chance.
+            is_padded = len(rows) == self._size and (self.is_at_end or _is_one_value_repeated(rows))
+            return rows[: portion.count] if portion.is_ghost or is_padded else rows
 
         try:
             return recursively_apply(cut, data, error_on_other_type=True)
         except TypeError:
             return [] if portion.is_ghost else data
+
+
+def _is_one_value_repeated(rows: Tensor) -> bool:
+    return rows.ndim == 1 and rows.is_floating_point() and bool((rows == rows[0]).all())
 
 
 def skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:

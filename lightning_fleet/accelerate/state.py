@@ -16,7 +16,7 @@ from accelerate.utils import DistributedType
 
 from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
 from lightning_fleet.registration import ACCELERATE_MARKER, NAME, load
-from lightning_fleet.seams import patch
+from lightning_fleet.seams import find, patch
 from lightning_fleet.settings import Settings
 from lightning_fleet.training import folders
 from lightning_fleet.training.loop import join
@@ -77,7 +77,7 @@ def seat() -> Seat:
 
 def initialize(stock: Callable[..., None], state: PartialState, *arguments: Any, **keywords: Any) -> None:
     """Accelerate sets itself up as for one process, which picks the machine's own device: MPS on a Mac."""
-    is_new = PartialState._shared_state == {}
+    is_new = find(PartialState, "_shared_state") == {}
     if is_new:
         seat().open_group()
     stock(state, *arguments, **(keywords | {"backend": None}))

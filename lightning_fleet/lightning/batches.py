@@ -12,8 +12,9 @@ from lightning_fleet.lightning import metrics
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.feed import Feed
-from lightning_fleet.pytorch.loader import with_batches
+from lightning_fleet.pytorch.loader import batch_sampler_of, with_batches
 from lightning_fleet.pytorch.sharding import has_distributed_sampler, is_indexed, shard
+from lightning_fleet.seams import find
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.ledger import Ledger
 
@@ -80,7 +81,7 @@ class Batches:
         stock(*arguments, **keywords)
         loop = self._loop
         feeds = [feed for feed in _feeds(loop) if feed.portions]
-        portion = self._take(feeds[:1] if loop._combined_loader._mode == "sequential" else feeds)
+        portion = self._take(feeds[:1] if find(loop._combined_loader, "_mode") == "sequential" else feeds)
         self._portion, self.is_in_step = portion or Portion(0, 0), True
         self._forget = metrics.forget_after(self._trainer) if portion and portion.is_ghost else None
 
@@ -111,15 +112,16 @@ class Batches:
         rounds = self.division.rounds
         rounds.require_same("the predict data", {"the length of the predict data": str(len(loader))})
         batches = objects.broadcast(
-            rounds, "the order of the data", lambda: [list(batch) for batch in loader.batch_sampler]
+            rounds, "the order of the data", lambda: [list(batch) for batch in batch_sampler_of(loader)]
         )
         mine = (
             batches[rounds.members.index(rounds.me) :: len(rounds.members)]
             if not rounds.is_detached
             else batches
         )
-        overrides = importlib.import_module(f"{self._trainer.strategy.package}.overrides.distributed")
-        return with_batches(loader, overrides._IndexBatchSamplerWrapper(_Listed(mine)))
+        package = importlib.import_module(self._trainer.strategy.package)
+        wrapper = find(package, "overrides.distributed._IndexBatchSamplerWrapper")
+        return with_batches(loader, wrapper(_Listed(mine)))
 
 
 class _Listed(list[Any]):

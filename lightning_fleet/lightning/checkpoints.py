@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from lightning_fleet.training.rounds import Rounds
 
 KEY = "macfleet"
 FORMAT_VERSION = 1
+_REPLACE_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)
 
 
 def fleet_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -138,9 +140,24 @@ class Checkpoints:
         partial = Path(_folder(path), f".{secrets.token_hex(4)}.partial")
         try:
             io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
-            partial.replace(Path(path).expanduser())
+            _replace(partial, Path(path).expanduser())
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while either file is open, as a new one is in a virus scanner or an indexer."""
+    for pause in _REPLACE_PAUSES:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    try:
+        partial.replace(path)
+    except PermissionError as error:
+        error.add_note(f"Another program may have {path} open. Close it there, or save elsewhere.")
+        raise
 
 
 def _folder(path: str) -> str:

@@ -18,10 +18,11 @@ from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning.checkpoints import Checkpoints
 from lightning_fleet.lightning.metrics import elastic_torchmetrics
 from lightning_fleet.lightning.place import Place
-from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.pytorch import elastic
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
 from lightning_fleet.pytorch.staging import copy_into, to_host
-from lightning_fleet.seams import patch
+from lightning_fleet.seams import patch, require
 from lightning_fleet.training.folders import newest_copy
 from lightning_fleet.training.loop import join
 from lightning_fleet.training.rounds import Rounds
@@ -37,12 +38,8 @@ _until_exit = ExitStack()
 
 class FabricBehaviour(Place, _Base):
     package: ClassVar[str]
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._loop: TorchLoop | None = None
-        self._may_shard = False
-        self._backward_sync_control = self  # type: ignore[assignment]
+    _loop: TorchLoop | None = None
+    _may_shard = False
 
     def __init_subclass__(cls) -> None:
         # Fabric forbids torch.autograd.grad if `backward` is overridden, but it looks through wrappers.
@@ -75,6 +72,10 @@ class FabricBehaviour(Place, _Base):
         super().setup_environment()
         if self._loop is not None:
             return
+        main = importlib.import_module(f"{self.package}.fabric")
+        require(main, "_InfiniteBarrier")
+        require(self, "_backward_sync_control", "_convert_stateful_objects_in_state")
+        self._backward_sync_control = self  # type: ignore[assignment]
         self._warn_of_idle_devices()
         elastic.refuse_other_group()
         rounds = join(self.settings_for_fleet())
@@ -83,11 +84,7 @@ class FabricBehaviour(Place, _Base):
             _until_exit.enter_context(elastic.default_group(rounds))
             _until_exit.enter_context(elastic_torchmetrics(rounds))
         self._loop = TorchLoop(rounds, self.settings, self.root_device)
-        patch(
-            importlib.import_module(f"{self.package}.fabric"),
-            "_InfiniteBarrier",
-            _barrier_without_gloo(rounds),
-        )
+        patch(main, "_InfiniteBarrier", _barrier_without_gloo(rounds))
         rounds.on_change = lambda: setattr(rank_zero_only, "rank", rounds.rank)
         rounds.on_change()
 
@@ -126,6 +123,7 @@ class FabricBehaviour(Place, _Base):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return elastic.stack_all(self.loop.rounds, tensor if sync_grads else tensor.detach())
 
+    @eager
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         portion = self.loop.portion  # within a pass, values are means over unequal shares
         result = elastic.reduce_named(self.loop.rounds, tensor, reduce_op, portion.count if portion else None)
@@ -133,12 +131,13 @@ class FabricBehaviour(Place, _Base):
             copy_into(tensor, to_host(result))  # Fabric promises that too
         return result
 
+    @eager
     def barrier(self, name: str | None = None) -> None:
         self.loop.barrier()
         self.loop.rounds.exchange(f"a barrier ({name})" if name else "a barrier")
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return objects.broadcast(self.loop.rounds, "a broadcast", lambda: obj, src)
+        return self._broadcast(self.loop.rounds, obj, src)
 
     def save_checkpoint(self, path: Any, state: Any, storage_options: Any = None, filter: Any = None) -> None:  # noqa: A002
         self.loop.align()

@@ -18,6 +18,7 @@ from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.membership import describe
 from lightning_fleet.net import Buffer
 from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.loop import stop_watching_optimizers
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.terminal import count, log
@@ -53,6 +54,7 @@ class Fit:
         self._job: Job = {}
         self._resumed: dict[str, Any] | None = None
         self._joining: tuple[Follower, Buffer] | None = None
+        stop_watching_optimizers()  # Fabric may have had this module before
         undo.callback(self.replica.close)
         undo.callback(self.rounds.donor.release)
         undo.enter_context(stay_awake())
@@ -250,11 +252,10 @@ class Fit:
         return stock(*arguments, **keywords)
 
     def _should_validate(self, stock: Callable[[Any], bool], fetcher: Any) -> bool:
-        if getattr(self._trainer, "_val_check_time_interval", None) is None:
+        if self._trainer._val_check_time_interval is None:
             return stock(fetcher)
-        return bool(
-            self._trainer.strategy.reduce_boolean_decision(stock(fetcher), all=False)
-        )  # clocks differ
+        # Clocks differ.
+        return bool(self._trainer.strategy.reduce_boolean_decision(stock(fetcher), all=False))
 
     def _rescue(self, error: Exception) -> None:
         self.rounds.fleet.close(describe(error))

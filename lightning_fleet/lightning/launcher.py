@@ -14,7 +14,7 @@ from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.checkpoints import Checkpoints
 from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.metrics import elastic_torchmetrics
-from lightning_fleet.lightning.seams import Seam, wrap
+from lightning_fleet.lightning.seams import Seam, check, wrap
 from lightning_fleet.membership import describe
 from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
 from lightning_fleet.pytorch.replica import TorchReplica
@@ -97,6 +97,7 @@ class Launcher:
         self._strategy = strategy
 
     def launch(self, function: Callable[..., Any], *arguments: Any, trainer: Any, **keywords: Any) -> Any:
+        check(trainer)
         _refuse_what_cannot_work(trainer)
         rounds = connect(self._strategy.settings_for_fleet())
         try:

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_fleet.pytorch import objects
-from lightning_fleet.seams import find
+from lightning_fleet.seams import find, require
 from lightning_fleet.training.rounds import Rounds
 
 
@@ -35,6 +35,7 @@ def merge_logged(trainer: Any, rounds: Rounds) -> None:
         )
         values = torch.stack(totals)
         merged = values.sum() / sum(counts) if item.meta.is_mean_reduction else item.meta.reduce_fx(values)
+        require(item, "_computed")
         item._computed = merged.to(item.value.device)
 
 
@@ -67,7 +68,7 @@ def elastic_torchmetrics(rounds: Rounds) -> Iterator[None]:
 
 
 def _merge_states(metric: Metric, rounds: Rounds) -> None:
-    reductions: dict[str, Any] = metric._reductions
+    reductions: dict[str, Any] = find(metric, "_reductions")
     mine = {name: getattr(metric, name) for name in reductions}
     everyone = objects.gather(rounds, f"the state of {type(metric).__name__}", mine)
     for name, reduction in reductions.items():
@@ -101,7 +102,7 @@ def forget_after(trainer: Any) -> Callable[[], None]:
 
     def forget() -> None:
         for metric in metrics():
-            for name, state in (before.get(id(metric)) or copied(metric._defaults)).items():
+            for name, state in (before.get(id(metric)) or copied(find(metric, "_defaults"))).items():
                 now = getattr(metric, name)
                 setattr(metric, name, state.to(now.device) if isinstance(state, Tensor) else state)
 

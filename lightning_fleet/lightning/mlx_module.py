@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 import torch
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.fabric.utilities import optimizer as optimizer_utilities
 from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
 from mlx import nn
@@ -17,6 +17,7 @@ from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.mlx import arrays
 from lightning_fleet.mlx.replica import Leaf
 from lightning_fleet.pytorch.staging import from_host, to_host
+from lightning_fleet.seams import find
 
 
 class MLXModule(LightningModule):
@@ -43,7 +44,7 @@ class MLXModule(LightningModule):
         batch = apply_to_collection(batch, Tensor, _to_mlx)
         self.model.train(self.training)
         if self._trainer is not None:  # a resume has put the optimizers' state on the Trainer's device
-            _optimizers_to_device(self._trainer.optimizers, torch.device("cpu"))
+            find(optimizer_utilities, "_optimizers_to_device")(self._trainer.optimizers, torch.device("cpu"))
         trainable = self.weights.trainable()
         if not (torch.is_grad_enabled() and trainable):
             return self.weights.after_forward(self.loss_fn(self.model, batch))[0]

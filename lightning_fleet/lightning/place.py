@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
+from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import log
 from lightning_fleet.training.rounds import Rounds
+
+T = TypeVar("T")
 
 
 class Place:
@@ -17,9 +22,28 @@ class Place:
 
     local_rank = 0
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(
+        self,
+        *,
+        nodes: int | None = None,
+        compression: str | None = None,
+        topk_ratio: float | str | None = None,
+        sync_every: int | str | None = None,
+        balance: bool | str | None = None,
+        shares: Sequence[float] | str | None = None,
+        split_batches: bool | str | None = None,
+        lead: bool | str | None = None,
+        name: str | None = None,
+        peers: Sequence[str] | str | None = None,
+        port: int | None = None,
+        interfaces: Sequence[str] | str | None = None,
+        timeout: float | str | None = None,
+        **others: Any,
+    ) -> None:
+        # LightningCLI offers, and saves with the logs, what is named here. So `code` is among the others.
+        given = {key: value for key, value in locals().items() if key in Settings.__dataclass_fields__}
         super().__init__()
-        self.settings = Settings.resolve(**settings)
+        self.settings = Settings.resolve(**(given | others))
         self.parallel_devices: list[torch.device] = []
         self._num_nodes = 1
 
@@ -60,11 +84,19 @@ class Place:
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
+    @eager
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:  # noqa: A002
         if self.rounds is None:
             return decision
         votes = [bool(note[0]) for note in self.rounds.exchange("a decision", bytes([bool(decision)]))]
         return False not in votes if all else True in votes
+
+    def _broadcast(self, rounds: Rounds, value: T, source: int) -> T:
+        """A tensor arrives where this machine's own was, since the source may have another kind of device."""
+        theirs = objects.broadcast(rounds, "a broadcast", lambda: value, source, self.root_device)
+        if isinstance(value, torch.Tensor) and isinstance(theirs, torch.Tensor):
+            return cast(T, theirs.to(value.device))
+        return theirs
 
     def _warn_of_idle_devices(self) -> None:
         if len(self.parallel_devices) > 1:

@@ -1,13 +1,50 @@
-"""Every private method of Lightning and torchmetrics that we wrap, and the way we wrap one."""
+"""The private names of Lightning's Trainer that we use, and the way we wrap a method of it."""
 
 from __future__ import annotations
 
 import enum
+import functools
+import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_fleet.seams import find
+from lightning_fleet.seams import find, patch, require
+
+# What we read, call or set, by its path from the trainer.
+_USED = (
+    "_accelerator_connector._layer_sync",
+    "_accelerator_connector.use_distributed_sampler",
+    "_active_loop",
+    "_checkpoint_connector._ckpt_path",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector.restore_callbacks",
+    "_checkpoint_connector.restore_datamodule",
+    "_checkpoint_connector.restore_model",
+    "_checkpoint_connector.restore_training_state",
+    "_logger_connector._callback_metrics",
+    "_logger_connector.reset_results",
+    "_logger_connector.should_update_logs",
+    "_results",
+    "_signal_connector.received_sigterm",
+    "_val_check_time_interval",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._data_fetcher",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
+    "fit_loop.epoch_loop.val_loop._max_batches",
+    "fit_loop.epoch_loop.val_loop._results",
+    "fit_loop.on_iteration_done",
+    "fit_loop.setup_data",
+)
+# What ModelCheckpoint does not save, though it decides by them whether to start a round.
+UNSAVED = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
 
 
 class Seam(enum.Enum):
@@ -27,6 +64,30 @@ class Seam(enum.Enum):
     STEP = "fit_loop.epoch_loop.advance"
     BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     SHOULD_VALIDATE = "fit_loop.epoch_loop._should_check_val_fx"
+
+
+def check(trainer: Any) -> None:
+    """Before the fleet forms, rather than hours later when a machine joins."""
+    package = importlib.import_module(trainer.strategy.package)
+    require(trainer, *_USED, *(seam.value for seam in Seam))
+    require(package.LightningModule(), "_current_fx_name", "_trainer")
+    require(package, "utilities.exceptions._TunerExitException")
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, package.callbacks.ModelCheckpoint):
+            require(callback, *UNSAVED)
+
+
+@functools.cache
+def allow_compiled_modules(package: str, ours: type) -> None:
+    """Lightning has a fixed list of the strategies that it gives a compiled module."""
+
+    def verify(stock: Callable[..., None], module: object, strategy: object) -> None:
+        if not isinstance(strategy, ours):
+            stock(module, strategy)
+
+    home = sys.modules[importlib.import_module(package).Trainer.__module__]
+    if hasattr(home, "_verify_strategy_supports_compile"):  # else it has no such list, or says so itself
+        patch(home, "_verify_strategy_supports_compile", verify)
 
 
 class _Wrapper:

@@ -7,14 +7,13 @@ from typing import Any
 from torchmetrics import Metric
 
 from lightning_fleet.lightning import checkpoints
+from lightning_fleet.lightning.seams import UNSAVED
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.training.agreement import digest
 from lightning_fleet.training.healing import Held
 
 Snapshot = dict[str, Any]
-# What ModelCheckpoint does not save, though it decides by them whether to start a round.
-_UNSAVED = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
 
 
 def holdings(replica: TorchReplica) -> Held:
@@ -34,7 +33,7 @@ def take(trainer: Any, replica: TorchReplica, held: Held) -> Snapshot:
         if id(tensor) in matching and checkpoint["state_dict"].pop(name, None) is not None
     ]
     for callback in trainer.checkpoint_callbacks:
-        unsaved = {name: getattr(callback, name) for name in _UNSAVED if hasattr(callback, name)}
+        unsaved = {name: getattr(callback, name) for name in UNSAVED if hasattr(callback, name)}
         checkpoint["callbacks"].get(callback.state_key, {}).update(unsaved)
     fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     return {
@@ -73,7 +72,7 @@ def restore(trainer: Any, replica: TorchReplica, snapshot: Snapshot) -> None:
     connector._loaded_checkpoint = {}
     for callback in trainer.checkpoint_callbacks:
         saved = snapshot["checkpoint"]["callbacks"].get(callback.state_key, {})
-        vars(callback).update({name: saved[name] for name in _UNSAVED if name in saved})
+        vars(callback).update({name: saved[name] for name in UNSAVED if name in saved})
     trainer._logger_connector._callback_metrics.update(snapshot["metrics"])
 
     for name, parameter in parameters.items():

@@ -19,8 +19,11 @@ from lightning_fleet.lightning.balancer import BalancerBehaviour
 from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.launcher import Call, Launcher
 from lightning_fleet.lightning.place import Place
-from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.lightning.seams import allow_compiled_modules
+from lightning_fleet.pytorch import elastic
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.registration import NAME
+from lightning_fleet.seams import moved
 from lightning_fleet.training.rounds import Rounds
 
 if TYPE_CHECKING:
@@ -36,11 +39,8 @@ class FleetBehaviour(Place, _Base):
     balancer_class: ClassVar[type[BalancerBehaviour]]
     strategy_name = NAME
     is_distributed = True
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.call: Call | None = None
-        self._progress_bar: Any = None
+    call: Call | None = None
+    _progress_bar: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "call": None}
@@ -58,8 +58,11 @@ class FleetBehaviour(Place, _Base):
 
     def _configure_launcher(self) -> None:
         self._launcher = Launcher(self)  # type: ignore[assignment]
+        allow_compiled_modules(self.package, FleetBehaviour)
 
     def setup_environment(self) -> None:
+        if self.call is None:
+            raise moved(self.package, "Strategy._launcher or _configure_launcher")
         super().setup_environment()
         self._warn_of_idle_devices()
         self._call.on_connected()
@@ -86,6 +89,7 @@ class FleetBehaviour(Place, _Base):
         self._fit.optimization.before_training_step()
         return self._fit.optimization.after_training_step(super().training_step(*arguments, **keywords))
 
+    @eager
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *arguments: Any, **keywords: Any
     ) -> Tensor:
@@ -102,6 +106,7 @@ class FleetBehaviour(Place, _Base):
             self._call.fit.optimization.backward(loss, run)
         return plugin.post_backward(loss, module)
 
+    @eager
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **keywords: Any
     ) -> Any:
@@ -114,6 +119,7 @@ class FleetBehaviour(Place, _Base):
 
     # Collectives
 
+    @eager
     def barrier(self, name: str | None = None) -> None:
         if self.call is not None:
             if name == "pre_setup":
@@ -125,8 +131,9 @@ class FleetBehaviour(Place, _Base):
         # Lightning broadcasts rank 0's log and checkpoint folders, which other machines do not have.
         if self.call is None or (isinstance(obj, str | PurePath) and caller.startswith(self.package)):
             return obj
-        return objects.broadcast(self.call.rounds, "a broadcast", lambda: obj, src)
+        return self._broadcast(self.call.rounds, obj, src)
 
+    @eager
     def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Tensor | Any:
         if self.call is None:
             return tensor

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 
 from lightning_fleet import codecs
@@ -16,6 +16,7 @@ from lightning_fleet.collectives import Group
 from lightning_fleet.collectives.arrays import Array, describe
 from lightning_fleet.collectives.call import Call
 from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.process_group import FleetProcessGroup
 from lightning_fleet.settings import Settings
 from lightning_fleet.training.averaging import Averager, average
@@ -34,6 +35,7 @@ class HookState:
         self._averagers: dict[int, tuple[list[int], Averager]] = {}
         codecs.warm_up(codecs.codec(settings.compression, settings.topk_ratio))
 
+    @eager
     def reduce(self, bucket: GradBucket) -> Future[Tensor]:
         parameters, buffer = bucket.parameters(), bucket.buffer()
         # The buffer holds a complex value as two real ones.

@@ -11,19 +11,18 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor
-from torch._C._distributed_c10d import HashStore
 
 from lightning_fleet import collectives
 from lightning_fleet.collectives import Group
 from lightning_fleet.collectives.arrays import Array
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.net import Bytes
+from lightning_fleet.pytorch.eager import eager, eager_methods
 from lightning_fleet.pytorch.process_group import Collective, FleetProcessGroup, Tensors
 from lightning_fleet.pytorch.reduce_ops import op_name, split_op
+from lightning_fleet.pytorch.seams import add_backend, remove_backend
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.pytorch.work import FleetWork
-from lightning_fleet.registration import DEVICES
-from lightning_fleet.seams import find
 from lightning_fleet.settings import MAX_NODES
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.transfer import decode, encode
@@ -72,6 +71,7 @@ class _StackAll(torch.autograd.Function):
         return None, total[context.members.index(rounds.me) if rounds.me in context.members else 0]
 
 
+@eager
 def stack_all(rounds: Rounds, tensor: Tensor) -> Tensor:
     """Every member's tensor, stacked by rank. Gradients flow back to the machines that they came from."""
     stacked: Tensor = _StackAll.apply(rounds, tensor)  # type: ignore[no-untyped-call]
@@ -95,6 +95,7 @@ def all_reduce(rounds: Rounds, tensor: Tensor, op: str, weight: float | None = N
     return from_host(result).reshape(tensor.shape).to(tensor.device)
 
 
+@eager
 def reduce_named(rounds: Rounds, tensor: Any, how: Any, weight: float | None) -> Any:
     """`all_reduce` as Lightning asks for it: by name or `ReduceOp`, and with other values left alone."""
     op = how.lower() if isinstance(how, str) else op_name(how) if how else "sum"
@@ -111,6 +112,7 @@ def concatenate_all(rounds: Rounds, tensor: Tensor) -> Tensor:
     return from_host(np.concatenate([part for part in parts if len(part)] or parts[:1])).to(tensor.device)
 
 
+@eager_methods
 class ElasticProcessGroup(FleetProcessGroup):
     """torch's default group while a job runs, for the user's own collective calls.
 
@@ -175,6 +177,15 @@ class ElasticProcessGroup(FleetProcessGroup):
         return (rows + rows[:1] * count)[:count]
 
 
+class _NoStore(dist.Store):  # type: ignore[name-defined, misc]
+    """torch demands a store, and its in-memory one does not exist on Windows."""
+
+    def get(self, *arguments: Any) -> Any:
+        raise _unsupported()
+
+    set = add = wait = check = get
+
+
 def _completed(tensors: Tensors, arrays: Sequence[Array]) -> FleetWork:
     def fill(_: list[Array], outputs: list[Array]) -> None:
         for out, array in zip(outputs, arrays, strict=True):
@@ -200,13 +211,12 @@ def default_group(rounds: Rounds) -> Iterator[None]:
         raise _unsupported()  # a Gloo subgroup would wait for ever, for ranks that do not exist
 
     c10d = dist.distributed_c10d
-    new_group = find(c10d, "_new_group_with_tag")
-    dist.Backend.register_backend(
-        _BACKEND, lambda *_: ElasticProcessGroup(rounds), extended_api=True, devices=list(DEVICES)
-    )
+    new_group = c10d._new_group_with_tag
+    add_backend(_BACKEND, lambda *_: ElasticProcessGroup(rounds))
+    store = _NoStore()
     # The real rank and size change, and come from the group. These only size torch's table of ranks.
-    dist.init_process_group(_BACKEND, store=HashStore(), rank=0, world_size=MAX_NODES)
-    del dist.Backend._plugins[_BACKEND.upper()]
+    dist.init_process_group(_BACKEND, store=store, rank=0, world_size=MAX_NODES)
+    remove_backend(_BACKEND)
     c10d._new_group_with_tag = refuse
     try:
         yield

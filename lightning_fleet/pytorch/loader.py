@@ -34,10 +34,20 @@ class _Requests:
         self.is_open = False
 
 
+def batch_sampler_of(loader: DataLoader[Any]) -> Any:
+    return getattr(loader, _source_of_batches(loader))
+
+
+def _source_of_batches(loader: DataLoader[Any]) -> str:
+    """A data set that is indexed by whole lists has its BatchSampler in the place of the sampler."""
+    takes_lists = loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler)
+    return "sampler" if takes_lists else "batch_sampler"
+
+
 def with_batches(loader: DataLoader[Any], batch_sampler: object) -> DataLoader[Any]:
     """A loader like this one, of the same class, that loads other batches."""
     twin = copy.copy(loader)
-    vars(twin).update(batch_sampler=batch_sampler, in_order=True, _iterator=None)
+    vars(twin).update({_source_of_batches(loader): batch_sampler}, in_order=True, _iterator=None)
     return twin
 
 
@@ -49,15 +59,15 @@ class SharedLoader(Feed):
     def __init__(self, loader: DataLoader[Any], division: Division, *, training: bool) -> None:
         self._requests = _Requests()
         super().__init__(loader, with_batches(loader, self._requests), division)
-        self._sampler = self.original.batch_sampler
-        self._is_plain: bool = type(loader.batch_sampler) is BatchSampler
+        self._sampler = batch_sampler_of(loader)
+        self._is_plain: bool = type(self._sampler) is BatchSampler
         self._length = len(self._sampler.sampler if self._is_plain else self._sampler)
         self.dealer = Dealer(
             division, self._length, self._sampler.batch_size if self._is_plain else 0, training=training
         )
         self._batches: Iterator[Any] = iter(())
         self._continues = False
-        self.loader.generator = torch.Generator()
+        self.loader.generator = torch.Generator(torch.get_default_device())  # where the loader draws
 
     def describe(self, name: str) -> Job:
         job = {f"the length of {name}": str(self._length)}
@@ -146,7 +156,7 @@ def _read(drawn: Bytes) -> Order:
 def _compact(keys: Sequence[Any]) -> Any:
     """Whole numbers as a tensor, which is small and which `torch.load(weights_only=True)` accepts."""
     try:
-        return torch.tensor([key.__index__() for key in keys], dtype=torch.int32)
+        return torch.tensor([key.__index__() for key in keys], dtype=torch.int32, device="cpu")
     except (AttributeError, RuntimeError):  # other keys, or too large
         return list(keys)
 

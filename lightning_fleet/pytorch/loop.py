@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.memory import Capacity
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.sharding import has_length, shard
@@ -24,6 +27,9 @@ from lightning_fleet.training.planner import Limits
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
+_END = object()
+_prepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_newest: list[TorchLoop] = []  # the last to get a model; held, so that it lasts equally long on all machines
 
 
 class TorchLoop(Loop):
@@ -46,6 +52,8 @@ class TorchLoop(Loop):
         self._torch.on_gradient = self.learner.on_gradient
 
     def add_model(self, model: nn.Module) -> None:
+        _newest[:] = [self]
+        _watch_other_optimizers()
         if model not in self._models:
             self.align()
             self._models.append(model)
@@ -57,8 +65,14 @@ class TorchLoop(Loop):
                 "LBFGS's line search needs one loss on every machine, which a loop of your own does not give "
                 "it. Use another optimizer, or Lightning's Trainer."
             )
+        _prepared.add(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        models = [*self._models, *(reference() for reference in self._dropped)]
+        ours = (id(tensor) for each in models if isinstance(each, nn.Module) for tensor in each.parameters())
+        return not _tensors_of([optimizer]).isdisjoint(ours)
 
     @contextlib.contextmanager
     def no_sync(self, enabled: bool = True) -> Iterator[None]:
@@ -68,6 +82,7 @@ class TorchLoop(Loop):
         finally:
             self._is_syncing = before
 
+    @eager
     def backward(self, loss: Tensor, run: Callable[[Tensor], object], scaler: Any) -> None:
         """`run` does the backward pass, with the `scaler` if there is one."""
         self._take_back()
@@ -78,17 +93,16 @@ class TorchLoop(Loop):
         if self._is_syncing:
             self.synchronize(float(loss.detach().sum()), _scale(scaler))  # waits for the device
 
+    @eager
     def flush(self, optimizer: Optimizer | None, scaler: Any) -> None:
         """Its gradients, or all, are about to be used. Synchronise any that bypassed `backward`."""
         self._take_back()
-        optimizers = [optimizer] if optimizer else self._optimizers
-        tensors = {
-            id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]
-        }
+        tensors = _tensors_of([optimizer] if optimizer else self._optimizers)
         parameters = self._torch.parameters() if self._is_syncing else ()
         if any(item.has_new_gradient() and id(item.tensor) in tensors for item in parameters):
             self.take_gradients(0.0, loss_scale=_scale(scaler))
 
+    @eager
     def step(self, optimizer: Optimizer, run: Callable[[], T], scaler: Any) -> T:
         self.flush(optimizer, scaler)
         result = run()
@@ -111,8 +125,34 @@ class TorchLoop(Loop):
         return super()._limits() if len(self._optimizers) == 1 else Limits(longest_interval=1)
 
 
+@functools.cache
+def _watch_other_optimizers() -> None:
+    """Under DDP, `loss.backward()` and an optimizer that was never prepared still train one model."""
+
+    @eager
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        if _newest and optimizer not in _prepared and _newest[0].is_trained_by(optimizer):
+            _newest[0].flush(optimizer, None)
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def stop_watching_optimizers() -> None:
+    """What trains the models from here on is no loop of ours."""
+    _newest.clear()
+
+
+def _tensors_of(optimizers: list[Optimizer]) -> set[int]:
+    return {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+
+
 def _scale(scaler: Any) -> float:
     return 1.0 if scaler is None else float(scaler.get_scale())
+
+
+@eager
+def _fetch(batches: Iterator[Any]) -> Any:
+    return next(batches, _END)
 
 
 class LoopLoader(DataLoader[Any]):
@@ -132,11 +172,23 @@ class LoopLoader(DataLoader[Any]):
             raise AttributeError(name)
         return getattr(self._feed.original, name)
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Spawned workers get it if their data set or collate function can reach it. The fleet stays here.
+        original = self._feed.original
+        return object.__new__, (type(original),), vars(original) | {"_iterator": None}
+
     def __len__(self) -> int:
         return max(0, len(self._feed) - self.skip)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._loop.follow(self._source, self._batches())
+        with contextlib.closing(self._loop.follow(self._source, self._batches())) as batches:
+            while (batch := _fetch(batches)) is not _END:
+                yield batch
 
     def _batches(self) -> Iterator[tuple[Any, Portion]]:
         if self._feed.dealer and not self._source.is_training:

@@ -21,17 +21,17 @@ from lightning_fleet.collectives import Group
 from lightning_fleet.collectives.arrays import Array
 from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import FleetError
-from lightning_fleet.pytorch.reduce_ops import op_name, split_op
+from lightning_fleet.pytorch.eager import eager_methods
+from lightning_fleet.pytorch.reduce_ops import split_op
 from lightning_fleet.pytorch.work import FleetWork, Lanes
 from lightning_fleet.registration import NAME
-
-__all__ = ["FleetProcessGroup", "op_name"]
 
 Tensors = Sequence[Tensor]
 Arrays = list[Array]
 Collective = Callable[[Group, Arrays, Arrays], object]
 
 
+@eager_methods
 class FleetProcessGroup(dist.ProcessGroup):
     """Collectives run one at a time, in the order they were called. Sends and receives run beside them."""
 

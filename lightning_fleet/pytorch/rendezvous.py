@@ -18,8 +18,9 @@ from lightning_fleet.errors import SettingsError, UnsupportedError
 from lightning_fleet.membership import Fleet, describe
 from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch.process_group import FleetProcessGroup
+from lightning_fleet.pytorch.seams import add_backend, remove_backend
 from lightning_fleet.pytorch.store import FleetStore
-from lightning_fleet.registration import DEVICES, NAME
+from lightning_fleet.registration import NAME
 from lightning_fleet.settings import Settings
 
 _PATH_SECONDS = 5.0
@@ -80,7 +81,7 @@ class _World:
         self._pid = os.getpid()
         self.rank, self.size = self._members.index(fleet.me), len(self._members)
         self.store = FleetStore(self._group("store", range(self.size), patience))
-        dist.Backend.register_backend(NAME, self._create, extended_api=True, devices=list(DEVICES))
+        add_backend(NAME, self._create)
         # A thread that is still inside torch when the interpreter ends would abort the process.
         # The fleet's own exit handler runs after this one, and tells the others why we left.
         atexit.register(self._stop)
@@ -102,7 +103,7 @@ class _World:
             return
         self._stopped = True
         atexit.unregister(self._stop)
-        del dist.Backend._plugins[NAME.upper()]
+        remove_backend(NAME)
         for group in self._groups:
             group.abort()
         self.store.close()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.staging import copy_into, from_host, host_dtype, shares_memory, to_host
 from lightning_fleet.training.job import Job
 from lightning_fleet.training.replica import Array, Parameter, Variable
@@ -89,6 +90,7 @@ class TensorParameter(TensorVariable):
         if self.tensor.grad is not None:
             self._accepted = weakref.ref(self.tensor.grad)
 
+    @eager
     def _note_gradient(self, _: Tensor) -> None:
         self._accumulated = True
         self._on_gradient(self)

@@ -6,11 +6,11 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.feed import Feed
-from lightning_fleet.pytorch.loader import SharedLoader
+from lightning_fleet.pytorch.loader import SharedLoader, batch_sampler_of
 from lightning_fleet.pytorch.stream import SizedStream, Stream
 from lightning_fleet.training.division import Division
 
@@ -24,10 +24,12 @@ def shard(loader: Any, division: Division, *, training: bool, is_common: bool | 
     if is_indexed(loader):
         return SharedLoader(loader, division, training=training)
     sampler = getattr(loader, "sampler", None)
-    if isinstance(sampler, RandomSampler) and sampler.generator is None:
+    if sampler is not None and hasattr(sampler, "generator"):
         # Ready-made batches are taken in turn, so all machines must shuffle them alike.
-        seed = objects.broadcast(division.rounds, "a seed", lambda: int(torch.randint(2**62, ())))
-        sampler.generator = torch.Generator().manual_seed(seed)
+        generator = sampler.generator or torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+        sampler.generator = generator.set_state(
+            objects.broadcast(division.rounds, "a seed", generator.get_state)
+        )
     return (SizedStream if has_length(loader) else Stream)(loader, division, is_common=is_common)
 
 
@@ -35,13 +37,13 @@ def is_indexed(loader: object) -> bool:
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, IterableDataset)
-        and has_length(loader.batch_sampler)
+        and has_length(batch_sampler_of(loader))
     )
 
 
 def has_distributed_sampler(loader: object) -> bool:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+    samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
     return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 

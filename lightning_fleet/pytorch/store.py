@@ -12,7 +12,6 @@ from datetime import timedelta
 
 import msgspec
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from lightning_fleet.collectives import Group
 from lightning_fleet.collectives.group import OverdueError
@@ -83,7 +82,7 @@ class Table:
         return Reply(error=f"The store does not know the request {request.verb!r}.")
 
 
-class FleetStore(Store):
+class FleetStore(dist.Store):  # type: ignore[name-defined, misc]
     """A store that rank 0 keeps for as long as its group is open."""
 
     def __init__(self, group: Group) -> None:

@@ -13,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_fleet.collectives.arrays import Array
+from lightning_fleet.pytorch.eager import eager_methods
+from lightning_fleet.pytorch.seams import is_alias
 from lightning_fleet.pytorch.staging import copy_into, host_dtype, is_on_host, shares_memory, to_host
 
 # Reads the first arrays and fills the second. A receive returns the rank that sent.
 Job = Callable[[list[Array], list[Array]], object]
 
 
+@eager_methods
 class FleetWork(dist.Work):
     """A job on tensors that another thread may run.
 
@@ -46,8 +49,7 @@ class FleetWork(dist.Work):
         return bool(self._unwritten)
 
     def writes_to(self, tensors: Sequence[Tensor]) -> bool:
-        overlap = torch._C._is_alias_of  # type: ignore[attr-defined]
-        return any(overlap(output, tensor) for output in self._unwritten for tensor in tensors)
+        return any(is_alias(output, tensor) for output in self._unwritten for tensor in tensors)
 
     def run(self) -> None:
         try:

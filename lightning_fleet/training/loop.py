@@ -10,7 +10,7 @@ import atexit
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -114,7 +114,7 @@ class Loop:
         self.rounds.require_same("the job", shared_settings(self._settings) | model)
         self.learner.agreement.align(to_leader=True)
 
-    def follow(self, source: Source, batches: Iterator[tuple[T, Portion]]) -> Iterator[T]:
+    def follow(self, source: Source, batches: Iterator[tuple[T, Portion]]) -> Generator[T, None, None]:
         """One pass over a loader."""
         self.merge()
         this, portion = _Pass(source), None

@@ -1,5 +1,6 @@
 """Accelerate's features. The marker stands in for the launcher, which has tests of its own."""
 
+import copy
 import itertools
 import os
 import shutil
@@ -10,14 +11,14 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.local_sgd import LocalSGD
 from accelerate.utils import ProjectConfiguration
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset
 
 from benchmarks.adapter_jobs import Job
 from lightning_fleet import UnsupportedError
 from lightning_fleet.registration import ACCELERATE_MARKER
-from lightning_fleet.seams import find
 from lightning_fleet.testing import results, run_fleet, start, start_fleet
 from tests.lightning.parts import EXACT, assert_one_model, dataset, loader
 
@@ -241,6 +242,8 @@ def share_a_folder(index, folders):
         torch.distributed.new_group(backend="gloo")
     with pytest.raises(UnsupportedError, match="LBFGS"):
         accelerator.prepare(torch.optim.LBFGS([torch.zeros(1, requires_grad=True)]))
+    with pytest.raises(UnsupportedError, match="sync_every"), LocalSGD(accelerator, torch.nn.Linear(1, 1), 4):
+        pass
     return accelerator.local_process_index
 
 
@@ -249,7 +252,62 @@ def test_each_folder_has_one_local_main_process(tmp_path):
     assert run_fleet(share_a_folder, 3, [tmp_path, tmp_path / "other", tmp_path], env=LAUNCHED) == [0, 0, 1]
 
 
-def test_accelerate_still_has_every_seam():
-    from lightning_fleet.accelerate.accelerator import patches
+class Lists(TensorDataset):
+    def __getitem__(self, rows):
+        assert isinstance(rows, list)
+        return super().__getitem__(rows)
 
-    assert all(callable(find(owner, name)) for owner, name, _ in patches())
+
+def unusual_loaders(index):
+    accelerator, rows = Accelerator(), torch.arange(22)
+    torch.manual_seed(index)
+    by_lists = DataLoader(Lists(rows), None, sampler=BatchSampler(RandomSampler(rows), 4, False))
+    ready_made = DataLoader(
+        list(zip(rows.split(2))), None, True, generator=torch.Generator().manual_seed(index)
+    )
+    for data in accelerator.prepare(by_lists, ready_made):
+        assert sorted(torch.cat([accelerator.gather_for_metrics(part) for [part] in data])) == list(rows)
+
+    with torch.no_grad():  # so the step before the last is short too
+        losses = [
+            accelerator.gather_for_metrics(batch[2].float().mean().repeat(4))
+            for batch in accelerator.prepare(loader(4, 17))
+        ]
+    assert (len(torch.cat(losses)), torch.cat(losses).mean()) == (17, 8)
+
+    accelerator.dataloader_config.even_batches = False
+    model, optimizer, data = prepare(accelerator, loader(4, 9))
+    assert len(list(data)) == 2 - index
+    for batch in data:  # training still needs the ghost
+        step(accelerator, model, optimizer, batch)
+    accelerator.wait_for_everyone()
+    return model.state_dict()
+
+
+def test_unusual_loaders_give_each_sample_once():
+    assert_one_model(run_fleet(unusual_loaders, 2, env=LAUNCHED))
+
+
+def prepare_no_optimizer(index, size):
+    accelerator = Accelerator()
+    model, data = accelerator.prepare(Job(seed=index).layers(torch.nn), loader(size, 40))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for batch in data:
+        loss_of(model, batch).backward()
+        if accelerator.is_main_process:  # work of its own must start no round
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        optimizer.step()
+        optimizer.zero_grad()
+    state = copy.deepcopy(model.state_dict())
+    accelerator.end_training()
+    if index == 0:
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return state
+
+
+def test_a_plain_backward_pass_and_an_unprepared_optimizer_train_one_model():
+    with start(prepare_no_optimizer, 0, 8) as alone:
+        states = run_fleet(prepare_no_optimizer, 2, 4, env=LAUNCHED | {"MACFLEET_SHARES": "5,3"})
+        assert_one_model(states)
+        torch.testing.assert_close(states[0], alone.result())

@@ -62,7 +62,7 @@ def test_a_conflicting_rank_is_refused_and_the_others_hear():
     ("arguments", "error", "words"),
     [
         ({"init_method": "tcp://localhost:1"}, UnsupportedError, "MACFLEET_PEERS"),
-        ({"store": dist.HashStore()}, UnsupportedError, "leave out init_method and store"),
+        ({"store": dist.Store()}, UnsupportedError, "leave out init_method and store"),
         ({"backend": "cpu:macfleet,cuda:nccl"}, UnsupportedError, "Give backend='macfleet'"),
         ({"world_size": 0}, SettingsError, "whole number"),
         ({"timeout": 5}, SettingsError, "timedelta"),
@@ -146,7 +146,8 @@ def exercise(store):
 def use_the_store(index):
     dist.init_process_group("macfleet")
     store = dist.distributed_c10d._get_default_store()
-    assert exercise(dist.PrefixStore(str(index), store)) == exercise(dist.HashStore())
+    answers = exercise(dist.PrefixStore(str(index), store))
+    assert sys.platform == "win32" or answers == exercise(dist.HashStore())  # which Windows lacks
     assert store.num_keys() >= 4
     with pytest.raises(dist.DistStoreError, match="never"):
         store.wait(["never"], timedelta(milliseconds=50))
