@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import logging
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -77,6 +78,7 @@ async def running(app: web.Application, listener: socket.socket) -> AsyncIterato
         return runner.server()
 
     app.middlewares.insert(0, note)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, keepalive_timeout=_IDLE_SECONDS, shutdown_timeout=1
     )
@@ -87,6 +89,14 @@ async def running(app: web.Application, listener: socket.socket) -> AsyncIterato
     finally:
         server.close()
         await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that breaks HTTP gets status 400, and must not fill the terminal with tracebacks."""
+    from aiohttp import http, web
+
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, http.HttpProcessingError | web.RequestPayloadError)
 
 
 def _allow_more_files() -> None:

@@ -27,7 +27,8 @@ def _terminate(number: int, frame: object) -> None:
 class _Commands(click.Group):
     def main(self, *arguments: Any, **keywords: Any) -> Any:
         """A script gets its arguments as `python` would give them, with no wildcards expanded on Windows."""
-        return super().main(*arguments, **keywords | {"windows_expand_args": False})
+        keywords["windows_expand_args"] = False
+        return super().main(*arguments, **keywords)
 
     def invoke(self, context: click.Context) -> Any:
         for number in (getattr(signal, name) for name in _ENDINGS if hasattr(signal, name)):

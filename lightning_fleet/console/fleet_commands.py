@@ -83,10 +83,12 @@ def join(code: str | None, yes: bool) -> None:
 @click.option("--forget", is_flag=True, help="Remove the saved pairing.")
 @options.as_json
 def pair(code: str | None, forget: bool, as_json: bool) -> None:
-    """Remember a fleet, so that commands and scripts here need no code.
+    """Remember a fleet's code for every command and script here.
 
     Without CODE it keeps the one in use, or else makes one.
     """
+    if forget and code:
+        raise SettingsError("Only one pairing is kept, so --forget takes no code.")
     if forget:
         report: dict[str, object] = {"forgotten": (existed := pairing_file.forget())}
         text = "The pairing is forgotten." if existed else "No pairing was saved."
@@ -108,7 +110,10 @@ def pair(code: str | None, forget: bool, as_json: bool) -> None:
 )
 @options.as_json
 def status(code: str | None, watch: bool, web: bool, port: int, as_json: bool) -> None:
-    """Show the fleet's machines, links, shares, health and job. Exits with 1 if nobody answers."""
+    """Show the fleet's machines, links, shares, health and job.
+
+    Exits with 1 if nobody answers.
+    """
     from lightning_fleet.console.snapshot import Watcher
     from lightning_fleet.jobs.lobby import Lobby
 

@@ -51,9 +51,10 @@ def run(
     script: Path,
     arguments: tuple[str, ...],
 ) -> None:
-    """Run SCRIPT here, as rank 0, and on every lent machine, later ones too.
+    """Run SCRIPT here, as rank 0, and on every lent machine.
 
-    The working folder is sent to them, without secrets, environments, checkpoints and what .gitignore lists.
+    Those that are lent later run it too. The working folder is sent to them, without secrets, environments,
+    checkpoints and what .gitignore lists.
     """
     from lightning_fleet.jobs import packages
     from lightning_fleet.jobs.owner import Job
@@ -118,7 +119,7 @@ def bench(
     tokens: int,
     as_json: bool,
 ) -> None:
-    """Measure the fleet's compute and network, and say whether pooling will pay for a model."""
+    """Measure the fleet, and say whether pooling will pay for a model."""
     from lightning_fleet.jobs.owner import Job
     from lightning_fleet.jobs.project import Project
     from lightning_fleet.jobs.verdict import Measurements, judge

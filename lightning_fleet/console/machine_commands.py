@@ -61,9 +61,10 @@ def info(as_json: bool) -> None:
 @options.code_argument
 @options.as_json
 def doctor(code: str | None, as_json: bool) -> None:
-    """Check this machine's accelerator, heat, power, network and cables. Exits with 1 if it finds a problem.
+    """Check this machine's GPU, heat, power, network and cables.
 
-    With CODE, it also asks the fleet's machines about their Thunderbolt cables.
+    With CODE, it also asks the fleet's machines about their Thunderbolt cables. Exits with 1 if it finds a
+    problem.
     """
     from lightning_fleet.console.doctor import examine
     from lightning_fleet.jobs.lobby import Lobby

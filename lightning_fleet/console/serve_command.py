@@ -63,7 +63,7 @@ def serve(
     adapter: str | None,
     **chosen: Any,
 ) -> None:
-    """Serve language models from the lent machines' memory, behind OpenAI's API.
+    """Serve language models from the fleet, behind OpenAI's API.
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """

@@ -61,12 +61,13 @@ class View:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._console = Console()
-        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_terminal else None
+        self._live: Live | None = None
         self._looked_at = self._progress_at = -_PLAIN_PROGRESS_SECONDS
         self._said: set[str] = set()
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self._console.is_terminal:  # a new one after a pause, or it would erase what was printed meanwhile
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
             self._live.start()
         return self
 

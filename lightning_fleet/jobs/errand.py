@@ -79,7 +79,8 @@ class Errand:
                 sent += len(chunk)
                 self._on_sent(self.name, sent, total)
             self._lender.send(THEM, "chunk")
-        log.info(f"{self.name} has agreed, and was sent {count(len(files), 'file')} ({size(total)}).")
+        news = f", and was sent {count(len(files), 'file')} ({size(total)})" if files else ""
+        log.info(f"{self.name} has agreed{news}.")
 
     def _drop(self, news: str) -> None:
         log.warning(f"{self.name} {news}")

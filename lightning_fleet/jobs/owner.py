@@ -55,6 +55,8 @@ class Owner:
         try:
             nodes = self._gather()
             first = self._at("ready")  # a latecomer may fail for being late, which spoils nothing
+            for errand in first:  # now, because a short script may end before we look again
+                errand.start(nodes)
             variables = {
                 **self._job.variables,
                 **self._job.own_variables,

@@ -105,7 +105,7 @@ def _end_tokens(manifest: Manifest, anatomy: Anatomy, tokenizer: Any) -> set[int
 
 def _find(lobby: Lobby, name: str) -> Manifest:
     """A folder here, else any machine's hub cache, else the hub."""
-    if (folder := _path(name)).is_dir():
+    if os.path.isdir(folder := _path(name)):  # noqa: PTH112  # Path's own raises for a very long name
         return manifests.of_folder(folder.absolute())
     if folder.is_absolute() or name.startswith("."):
         raise SettingsError(f"There is no folder {folder}.")

@@ -2,9 +2,11 @@
 
 import asyncio
 import http.client
+import io
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -52,6 +54,21 @@ def test_the_terminal_shows_every_part_and_names_stay_text():
             f"{SHOWN} is ready (pipeline): 12.5 tokens/s, 2 running, 1 waiting\n  {SHOWN}: layers 1-3" in text
         )
         assert not any(word in text for word in ("\x1b", "viewer", "busy"))
+
+
+def test_the_terminal_keeps_what_was_asked_during_a_pause(monkeypatch):
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, legacy_windows=False, _environ={})
+    monkeypatch.setattr(view, "Console", lambda: console)
+    monkeypatch.setattr(view, "_LOOK_SECONDS", 0)
+    with view.View(SimpleNamespace(look=snapshot)) as shown:
+        shown.refresh()
+        with shown.paused():
+            screen.write("Allow it?\n")
+        shown.refresh()
+        after = screen.getvalue().partition("Allow it?")[2]
+    assert "Machine" in after
+    assert "\x1b[1A" not in after  # the cursor does not go up
 
 
 @pytest.fixture

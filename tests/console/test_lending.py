@@ -187,19 +187,17 @@ def test_the_demo_learns_and_leaves_nothing(tmp_path, monkeypatch):
 
 def test_local_processes_form_a_fleet_and_one_that_fails_is_named(tmp_path):
     script = """
-        import sys
         from lightning_fleet.settings import Settings
-        from lightning_fleet.training.loop import join
-        rounds = join(Settings.resolve())
+        from lightning_fleet.training.rounds import connect
+        rounds = connect(Settings.resolve())
         rounds.exchange("hello", b"")
         print(f"rank {rounds.rank} of {rounds.size}")
-        sys.exit(rounds.rank * int(sys.argv[1]))
     """
-    write(tmp_path, {"job.py": script})
-    exitcode, output = outcome("run", "--local", 2, "job.py", 0, cwd=tmp_path)
+    write(tmp_path, {"job.py": script, "plain.py": PLAIN.replace('!= "owner"', '== "local1"')})
+    exitcode, output = outcome("run", "--local", 2, "job.py", cwd=tmp_path)
     assert (exitcode, re.findall(r"rank \d of \d", output)) == (0, ["rank 0 of 2"]), output
-    exitcode, output = outcome("run", "--local", 2, "job.py", 3, cwd=tmp_path)
-    assert (exitcode, "[local1] rank 1 of 2" in output) == (3, True), output
+    exitcode, output = outcome("run", "--local", 2, "plain.py", "--fail", cwd=tmp_path)
+    assert (exitcode, "[local1] ValueError: broken" in output) == (1, True), output
 
 
 @pytest.mark.lab

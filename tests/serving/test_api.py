@@ -124,6 +124,8 @@ def check_refusals(url, model):
     assert (
         post(url, {"model": "x" * 1025}, "/models") == post(url, {"model": ""}, "/models") == (400, "model")
     )
+    assert post(url, {"model": "./" + "x" * 300}, "/models") == (400, "model")
+    assert send(url, good, "/" + "x" * 10_000)[0] == 400
     assert post(url, good, "/embeddings") == (404, None)
     assert (
         post(url, good, Origin="http://other.example")[0] == post(url, good, Host="rebound.example")[0] == 403
@@ -149,6 +151,7 @@ def test_it_answers_and_refuses_as_openai_does_and_loads_and_unloads_meanwhile(t
         assert client.models.delete(model).deleted
         assert complete(client, "team/other") == greedy(second, PROMPT, 12)
         assert fleet.services()["m1"].weight_bytes == 0
+    assert "Traceback" not in fleet.machines[0].output
 
 
 def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_its_cache(tmp_path):
