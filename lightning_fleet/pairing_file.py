@@ -23,7 +23,7 @@ def load() -> Code | None:
     try:
         with path().open("rb") as file:
             saved = json.loads(file.read(_MAX_BYTES))
-        if saved["version"] == FORMAT_VERSION:
+        if str(saved["version"]) == str(FORMAT_VERSION):
             return Code.parse(saved["code"])
         problem = "is from a later version of lightning-fleet. Upgrade it, or run"
     except (FileNotFoundError, NotADirectoryError):

@@ -19,7 +19,7 @@ def read(path: Path, limit: int) -> str:
         with path.open("rb") as file:
             size = path.stat().st_size
             # `read` reserves all that it is asked for. A pipe or a device has no size.
-            data = b"" if size > limit else file.read(size or limit + 1)
+            data = b"" if size > limit else file.read(size if path.is_file() else limit + 1)
     except OSError as error:
         raise SettingsError(printable(f"Cannot read {path}: {error.strerror}.", 1000)) from None
     if max(size, len(data)) > limit:

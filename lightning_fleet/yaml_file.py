@@ -47,8 +47,8 @@ class _Loader(yaml.SafeLoader):
         self._path = path
         self._depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        event = self.peek_event()
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
         here = _at(self._path, event.start_mark.line)
         if self._depth > _MAX_DEPTH:
             raise here.error(f"it is nested more than {_MAX_DEPTH} deep. Check the brackets and indentation.")

@@ -124,6 +124,8 @@ def test_any_slip_of_the_finger_is_read_or_refused_in_printable_words(read, posi
 
 def test_a_pairing_that_cannot_be_read_or_saved_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(pairing_file, "path", lambda: tmp_path / "pairing.json")
+    pairing_file.path().write_text('{"version": "1", "code": "7-a-b-c"}')
+    assert pairing_file.load() == Code.parse("7-a-b-c")
     pairing_file.path().write_text("[" * 4000)
     with pytest.raises(SettingsError, match=r"pairing\.json, cannot be read"):
         pairing_file.load()

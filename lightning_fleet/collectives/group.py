@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import psutil
 
 from lightning_fleet.errors import PeerError, ProtocolError
 from lightning_fleet.net import Buffer, Bytes, Channel, PeerId
@@ -103,12 +104,11 @@ class Group:
             return head
         if len(head) != min(length, CHUNK_BYTES):
             raise self._miscounted(rank, length)
-        try:
-            blob = np.empty(length, np.uint8)
-        except (MemoryError, ValueError):
+        if length > psutil.virtual_memory().total:
             raise ProtocolError(
                 f"{self.name(rank)} is sending {size(length)}, more than this machine's memory holds."
-            ) from None
+            )
+        blob = np.empty(length, np.uint8)
         blob[:CHUNK_BYTES] = head
         for start in range(CHUNK_BYTES, length, CHUNK_BYTES):
             chunk, place = self.receive(rank, tag), blob[start : start + CHUNK_BYTES]

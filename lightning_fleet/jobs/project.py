@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -42,7 +43,7 @@ class _Rules:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._fold = str.lower if (folder / ".GITIGNORE").exists() else str  # if the disk ignores case
-        patterns = []
+        patterns: list[Any] = []
         for line in self._fold(text_file.read(folder / ".gitignore", 1 << 20)).split("\n"):
             with contextlib.suppress(ValueError, re.error):  # a broken pattern matches nothing
                 patterns += GitIgnoreSpec.from_lines([line]).patterns

@@ -89,6 +89,7 @@ CASES = {
     "YAML nesting": (lambda: config("fleet: [" + ("[" * 200 + "]" * 200 + ",") * 150), "nested more than 8"),
     "recipe size": (lambda: Recipe.read(huge("big.yaml")), "over the limit of 64 KiB"),
     "data size": (lambda: read_texts(huge("big.txt"), "text"), "over the limit of 256 MiB"),
+    "data that is empty": (lambda: read_texts(text(""), "text"), "has no text"),
     "data of returns": (lambda: read_texts(text("\r" * 1_000_000), "text"), "has no text"),
     "nodes": (lambda: variable("NODES", 65), "from 1 to 64"),
     "shares": (lambda: variable("SHARES", "1," * 65), "64 at most"),

@@ -66,7 +66,7 @@ sizes = st.sampled_from([0, 1, 5, CHUNK_BYTES])
 
 
 @fuzz(
-    length=sizes | st.sampled_from([CHUNK_BYTES + 1, CHUNK_BYTES + 5, 2**40, 2**64 - 1]),
+    length=sizes | st.sampled_from([CHUNK_BYTES + 1, CHUNK_BYTES + 5, 2**50, 2**64 - 1]),
     chunks=st.lists(sizes, min_size=1, max_size=3),
 )
 def test_a_blob_is_what_was_sent(length, chunks):
@@ -96,7 +96,7 @@ def test_tensors(message, data):
 
 @pytest.mark.parametrize(
     ("length", "message"),
-    [(CHUNK_BYTES + 5, "do not make up"), (2**64 - 1, "more than this machine's memory")],
+    [(CHUNK_BYTES + 5, "do not make up"), (2**50, "more than this machine's memory")],
 )
 def test_a_blob_with_a_false_length_is_refused(length, message):
     with pytest.raises(ProtocolError, match=message):

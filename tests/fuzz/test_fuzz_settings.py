@@ -46,6 +46,7 @@ AWKWARD = "e\u0301\u0323\u200b\u00ad\ufdfa\u00df\u0130\u1100\u1161\u00a8 -7\u066
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(pairing_file, "path", lambda: tmp_path / "pairing.json")
     return tmp_path
 
@@ -67,8 +68,9 @@ def test_a_code_that_is_accepted_can_be_handed_on(start, rest, times):
 
 @fuzz(150, name=st.sampled_from(VARIABLES), value=damaged(VALUES, [*"019.:,[]%-e~/ '\n\u0667\u00e9", "a,"]))
 def test_variables(name, value):
+    text = value.replace(b"\0", b"").decode(errors="surrogateescape")  # as an environment can hold it
     with may_refuse(SettingsError):
-        settings = Settings.resolve({name: value.decode(errors="surrogateescape")})
+        settings = Settings.resolve({name: text})
         assert all(peer.host.isprintable() for peer in settings.peers)
 
 

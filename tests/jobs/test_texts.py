@@ -1,5 +1,7 @@
 """Data files and recipes as people save them."""
 
+import csv
+
 import pytest
 
 from lightning_fleet import SettingsError
@@ -91,6 +93,7 @@ def test_a_recipe_is_read_as_typed(tmp_path):
     ids=["last delimiters", "lines in one column", "long title", "half an emoji", "half an emoji in a chat"],
 )
 def test_odd_records_keep_their_text(tmp_path, name, content, texts):
+    csv.field_size_limit(131_072)  # as in a new process
     assert read_texts(saved(tmp_path, name, content), "text") == texts
 
 

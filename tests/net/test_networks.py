@@ -2,6 +2,8 @@
 
 import contextlib
 import socket
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -66,6 +68,19 @@ def test_one_address_is_enough_without_multicast_or_broadcast(lab, on, port):
     for host in lab.hosts:
         host.drop_multicast(broadcast=True)
     until_linked([on(host, peers=lab.hosts[0].address, port=port) for host in lab.hosts])
+
+
+@pytest.mark.skipif(not Path("/proc/sys/net/ipv6").exists(), reason="the kernel has no IPv6")
+def test_a_link_local_ipv6_address_can_be_named_with_its_interface(no_announcements, lab, on, monkeypatch):
+    monkeypatch.setattr(mdns.Mdns, "refresh", mock.AsyncMock())
+    for index, host in enumerate(lab.hosts[:2], 1):
+        interface = host.interfaces[0]
+        with host.entered():
+            Path(f"/proc/sys/net/ipv6/conf/{interface.name}/disable_ipv6").write_text("0")
+        interface.namespace.run(f"ip address add fe80::{index}/64 dev {interface.name} nodad")
+    a = on(lab.hosts[0])
+    b = on(lab.hosts[1], peers=f"[fe80::1%{interface.name}]:{a.mesh.port}")
+    assert a.talks_with(b)
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["any interface", "named interface"])
