@@ -81,8 +81,8 @@ def test_broadcast_tensors_arrive_on_the_device_that_they_are_wanted_on():
 
 
 class Collator:
-    def __init__(self, accelerator):
-        self.accelerator = accelerator
+    def __init__(self, held):
+        self.held = held
 
     def __call__(self, rows):
         return torch.tensor(rows)
@@ -92,11 +92,12 @@ def spawn_a_worker(index):
     from accelerate import Accelerator
 
     accelerator = Accelerator()
+    other = accelerator.prepare(loader(4))
     options = {"num_workers": 1, "multiprocessing_context": "spawn"} if index else {}
-    data = accelerator.prepare(DataLoader(range(16), 4, collate_fn=Collator(accelerator), **options))
+    data = accelerator.prepare(DataLoader(range(16), 4, collate_fn=Collator(other), **options))
     return torch.cat([accelerator.gather(batch) for batch in data]).tolist()
 
 
 @pytest.mark.slow
-def test_a_spawned_worker_may_be_sent_the_accelerator_with_its_loaders():
+def test_a_spawned_worker_may_be_sent_a_prepared_loader():
     assert run_fleet(spawn_a_worker, 2, env={ACCELERATE_MARKER: "true"}) == [list(range(16))] * 2
