@@ -145,6 +145,15 @@ class FleetProcessGroup(dist.ProcessGroup):
 
         return self.launch(run, inputs, outputs[0] if self.rank() == root else [], opts)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> FleetWork:
+        root = opts.rootRank
+
+        def run(group: Group, inputs: Arrays, outputs: Arrays) -> None:
+            rows = _split_evenly(outputs[0], group.size) if outputs else []
+            collectives.gather(group, inputs[0], rows, root)
+
+        return self.launch(run, [tensor], [output] if self.rank() == root else [], opts)
+
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> FleetWork:
         root = opts.rootRank
 
@@ -209,6 +218,13 @@ class FleetProcessGroup(dist.ProcessGroup):
         self.group.channel.close(FleetError("This process group has been destroyed. Create a new one."))
         self._lanes.wait_until_idle()
         self._on_close(self)
+
+    def _get_backend(self, device: object) -> FleetProcessGroup:
+        """torch asks a group's backend what it supports. This group is its own, for every device."""
+        return self
+
+    supports_coalescing = supports_splitting = False
+    options = None
 
     def getBackendName(self) -> str:  # noqa: N802
         return NAME

@@ -88,6 +88,10 @@ def gathers_and_scatters(group, rank, size):
         root = size - 1
         dist.gather(mine, outputs := blanks(size, length, dtype=dtype) if rank == root else None, root, group)
         yield outputs
+        if hasattr(dist, "gather_single"):  # which older releases of torch lack, and Gloo too
+            whole = torch.zeros_like(joined) if rank == root else None
+            dist.gather_single(mine, whole, root)
+            assert whole is None or torch.equal(whole, joined)
         pieces = [sample(10 + index, length, dtype=dtype) for index in range(size)]
         dist.scatter(mine, pieces if rank == root else None, root, group)
         yield mine
