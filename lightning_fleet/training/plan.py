@@ -98,10 +98,16 @@ class Situation:
     def gain(self, plan: Plan) -> float:
         """How many times sooner than its fastest member the fleet should reach a given loss."""
         interval = next((value for steps, value in _INTERVAL_YIELD.items() if steps >= plan.sync_every), 0.05)
-        # DiLoCo's error feedback makes up for a coarse codec.
-        kept = interval if plan.sync_every > 1 else _CODEC_YIELD[plan.compression]
-        worth = 1 + (self.strength - 1) * _EXACT_YIELD * kept
+        if plan.sync_every > 1:  # DiLoCo's error feedback makes up for a coarse codec
+            worth = _worth(self.strength, interval)
+        else:  # rounding blurs the fastest member's gradients too, however little the others add
+            blur = _worth(self.members, _CODEC_YIELD[plan.compression]) / _worth(self.members)
+            worth = _worth(self.strength) * blur
         return worth * self.compute / (self.compute + self.overhead(plan))
+
+
+def _worth(machines: float, kept: float = 1.0) -> float:
+    return 1 + (machines - 1) * _EXACT_YIELD * kept
 
 
 def choose(situation: Situation, options: Iterable[tuple[str, int]], current: Plan | None = None) -> Plan:

@@ -40,6 +40,12 @@ def test_the_choice_is_close_to_the_best_and_never_slower_than_exact(mbit, value
     assert situation.gain(choose(situation, AUTO)) >= max(gains[0], 0.97 * max(gains))
 
 
+def test_a_coarse_codec_is_not_free_when_one_machine_does_nearly_all_the_work():
+    lopsided = replace(room(200, False, values=67_000, compute=0.01, members=2), strength=1.03, overlap=0)
+    every_step = [option for option in AUTO if option[1] == 1]
+    assert choose(lopsided, every_step).compression not in ("2bit", "1bit")
+
+
 def test_slower_links_get_fewer_bytes():
     bits = [wire_bits(choose(room(mbit), AUTO)) for mbit in (3000, 300, 30, 3)]
     assert bits == sorted(set(bits), reverse=True)
