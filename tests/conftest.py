@@ -10,7 +10,7 @@ from unittest import mock
 import hypothesis
 import pytest
 
-from lightning_fleet.testing import fresh_code, supervise, why_no_lab
+from lightning_fleet.testing import fresh_code, start, supervise, why_no_lab
 from tests.guard import network_guard
 
 hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
@@ -63,6 +63,13 @@ def pytest_runtest_makereport(item):
         for machine in item.stash.get(MACHINES, []):
             report.sections.append((f"Output of {machine}", machine.output))
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _start_the_fork_server(request):
+    """Or it would import its libraries under the environment of whichever test needed it first."""
+    if hasattr(request.config, "workerinput"):
+        start(int).result()
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,10 @@ import torch
 
 from benchmarks.adapter_jobs import ADAPTERS, Job
 from lightning_fleet import PeerError, RendezvousError
+from lightning_fleet.settings import Settings
 from lightning_fleet.testing import Lab, member_env, results, run_fleet, start, start_fleet
 from lightning_fleet.training.meter import Meter
+from lightning_fleet.training.rounds import connect
 from tests.lightning.parts import EXACT, assert_one_model
 
 NAMES = ["Accelerate", "Fabric", "MLXModule", "MLXFleet"]
@@ -63,6 +65,9 @@ def suffer(index, name, fault, mended=None):
 
     def on_batch(step, indices):
         if (index, step) == (0, 5):
+            if mended:  # there is no way back from a round that only this machine completed
+                fleet = connect(Settings.resolve()).fleet
+                assert fleet.wait_for(fleet._others_have_caught_up, 60)
             print("struck", flush=True)
             if fault:
                 os.kill(os.getpid(), fault)

@@ -90,7 +90,7 @@ def test_a_pairing_is_private_serves_every_script_and_can_be_forgotten(tmp_path,
         with pytest.raises(SettingsError, match=advice):
             Settings.resolve()
     assert report("pair", "--forget") == {"forgotten": True}
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.glob("lightning-fleet*")) == []
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,9 @@ def write(folder, files):
 
 def lend(tmp_path, name, code, host=None):
     (folder := tmp_path / name).mkdir()
-    return macfleet(
-        "join", code, "--yes", env={"MACFLEET_NAME": name, "TMPDIR": folder}, cwd=folder, host=host
-    )
+    # torch keeps a cache of its own in the temporary folder, whoever runs it.
+    env = {"MACFLEET_NAME": name, "TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
+    return macfleet("join", code, "--yes", env=env, cwd=folder, host=host)
 
 
 def await_workers(code, host, names):
