@@ -1,5 +1,10 @@
 """What can go wrong. Every message names the cause and the fix."""
 
+import msgspec
+
+# What msgspec raises for bytes that are not what was asked for.
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 class FleetError(RuntimeError):
     """The base of this package's errors."""

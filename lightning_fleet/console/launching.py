@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from lightning_fleet.console import options
-from lightning_fleet.extras import require as require
 from lightning_fleet.settings import Settings
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ import re
 
 import msgspec
 
+from lightning_fleet.errors import UNREADABLE
 from lightning_fleet.host.facts import Cable, Interface, InterfaceKind, Rdma
 from lightning_fleet.host.sources import field, find, label, number, output_of
 
@@ -126,7 +127,7 @@ class _Profile(msgspec.Struct):
 def parse_cables(profile: str, ports: dict[str, str]) -> list[Cable] | None:
     try:
         buses = msgspec.json.decode(profile, type=_Profile).buses
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         return None
     device_of = {port: device for device, port in ports.items()}
     return [

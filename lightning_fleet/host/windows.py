@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lightning_fleet.errors import UNREADABLE
 from lightning_fleet.host import portable
 from lightning_fleet.host.facts import Condition, Hardware, Interface, InterfaceKind
 from lightning_fleet.host.sources import field, label, output_of
@@ -80,7 +81,7 @@ class _Adapter(msgspec.Struct, rename="pascal"):
 def parse_adapters(listing: str) -> dict[str, Interface] | None:
     try:
         adapters = msgspec.json.decode(listing.removeprefix("\ufeff"), type=list[_Adapter])
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         return None
     connected: dict[int | None, bool] = {1: True, 2: False}
     return {each.name: Interface(each.kind(), connected.get(each.media_connect_state)) for each in adapters}

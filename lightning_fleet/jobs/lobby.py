@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 
 from lightning_fleet.collectives.group import Group
+from lightning_fleet.errors import UNREADABLE
 from lightning_fleet.membership import forming
 from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
 from lightning_fleet.net import Mesh, PeerId
@@ -91,7 +92,7 @@ class Lobby:
         return Group(self.mesh.channel(name), members, self.settings.patience, has_left)
 
     def on_signal(self, peer: PeerId, payload: bytes) -> None:
-        with contextlib.suppress(msgspec.DecodeError):  # a member's talk with other members is not for us
+        with contextlib.suppress(*UNREADABLE):  # a member's talk with other members is not for us
             message = decode_signal(payload)
             if isinstance(message, Ask):
                 self.introducer.answer(peer, message, self.settings.name, self.role)

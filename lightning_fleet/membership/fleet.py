@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
-from lightning_fleet.errors import FleetError, PeerError, RendezvousError
+from lightning_fleet.errors import UNREADABLE, FleetError, PeerError, RendezvousError
 from lightning_fleet.membership import forming
 from lightning_fleet.membership.election import Membership
 from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
@@ -171,7 +171,7 @@ class Fleet:
     def on_signal(self, peer: PeerId, payload: bytes) -> None:
         try:
             message = decode_signal(payload)
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             message = Goodbye(f"it sent a message that this version cannot read: {error}")
         if isinstance(message, Ask):
             self.introducer.answer(peer, message, self.settings.name, _ROLES[self._state.phase])

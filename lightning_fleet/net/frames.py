@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from lightning_fleet.errors import ProtocolError
+from lightning_fleet.errors import UNREADABLE, ProtocolError
 from lightning_fleet.net.buffers import allocate
 from lightning_fleet.net.types import MAX_MESSAGE_BYTES, Address, Bytes, Lane, PeerId
 
@@ -133,7 +133,7 @@ def decode_prefix(data: bytes | memoryview) -> tuple[int, int]:
 def decode_header(data: bytes | memoryview) -> Header:
     try:
         return _decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         raise ProtocolError("a frame's header cannot be read") from None
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_fleet.collectives import Group
 from lightning_fleet.collectives.group import OverdueError
-from lightning_fleet.errors import FleetError, ProtocolError
+from lightning_fleet.errors import UNREADABLE, FleetError, ProtocolError
 
 _KEEPER = 0
 _REQUEST = "request"
@@ -154,7 +154,7 @@ class FleetStore(dist.Store):  # type: ignore[name-defined, misc]
                 request = msgspec.msgpack.decode(payload.data, type=Request)
                 for asker, tag, reply in table.handle(rank, request):
                     group.send(asker, tag, msgspec.msgpack.encode(reply))
-            except msgspec.DecodeError:
+            except UNREADABLE:
                 group.channel.close(ProtocolError(f"{group.name(rank)} sent the store a malformed request."))
             except OverdueError:
                 continue  # The asker takes no data, and will give up by its own deadline.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from lightning_fleet.errors import UNREADABLE
 from lightning_fleet.serving.generation import Sampling
 from lightning_fleet.serving.problems import ApiError
 
@@ -119,7 +120,7 @@ def parse(body: bytes, kind: type[T]) -> T:
             if key in fields and repr(fields[key]) not in map(repr, harmless):
                 raise _unsupported(key)
         return msgspec.convert(fields, kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         raise ApiError(
             400, f"The request cannot be read: {error}", param=named and (named[1] or named[2])

@@ -81,8 +81,8 @@ def _set_up(launch: Launch, lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
-    if DUMP_STACKS is not None:
-        faulthandler.register(DUMP_STACKS)
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGURG)
     # Loader workers start the platform's way, and the process does not take itself for a worker.
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.process._parent_process = None  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.context import ForkServerContext, SpawnContext
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -67,7 +67,9 @@ class Machine:
         )
         self._launch.output.touch()
         far_end, self._lifeline = multiprocessing.Pipe(duplex=False)
-        self._process = _context().Process(target=child.main, args=(self._launch, far_end), name=name)
+        self._process: BaseProcess = _context().Process(
+            target=child.main, args=(self._launch, far_end), name=name
+        )
         with far_end, _reaping:
             self._process.start()
         self.pid: int = self._process.pid or 0
@@ -236,7 +238,7 @@ def _environment(changes: Environment, *, in_lab: bool) -> dict[str, str]:
 
 
 @functools.cache
-def _context() -> ForkServerContext | SpawnContext:
+def _context() -> Any:
     atexit.register(_close_all)
     # Forking after Apple's frameworks have loaded can crash the child.
     if sys.platform != "linux":

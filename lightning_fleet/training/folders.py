@@ -55,7 +55,8 @@ def newest_copy(rounds: Rounds, path: Path | None, *, personal: str = "") -> Ite
     own, who = mine.digests if mine else {}, rounds.fleet.names([entry.members[source]])
     if own != wanted.digests:
         log.info(f"Taking the checkpoint from {who}.")
-    with tempfile.TemporaryDirectory(prefix="macfleet-") as temporary:
+    # Windows cannot delete a file that is still mapped, as loaded safetensors are.
+    with tempfile.TemporaryDirectory(prefix="macfleet-", ignore_cleanup_errors=True) as temporary:
         root = Path(temporary).resolve()
         for name, digest in wanted.digests.items():
             file, target = (path or root) / name, (root / wanted.name / name).resolve()

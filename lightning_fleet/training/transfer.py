@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.errors import ProtocolError
+from lightning_fleet.errors import UNREADABLE, ProtocolError
 from lightning_fleet.membership import Entry, Heading
 from lightning_fleet.membership.handover import Conversation, Outcome, Send
 from lightning_fleet.membership.journal import Standing
@@ -22,7 +22,7 @@ encode = msgspec.msgpack.encode
 def decode(payload: Bytes, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(payload.data, type=kind)
-    except msgspec.DecodeError as error:
+    except UNREADABLE as error:
         raise ProtocolError(
             f"Another machine sent a message that this one cannot read ({error}). "
             "Install the same version of lightning-fleet on every machine."

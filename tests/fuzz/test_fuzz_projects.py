@@ -57,7 +57,6 @@ def test_any_gitignore(tmp_path, rules):
 OFFER = messages.Offer("job", "air", ["a.py"], [File("a.py", 1, bytes(32), False)], {"torch": "2"}, {})
 
 
-@pytest.mark.xfail(raises=(RecursionError, UnicodeDecodeError), reason="transfer.decode lets these through")
 @fuzz(data=damaged([messages.encode(OFFER)], [b"\x91", b"\xdd\xff\xff\xff\xff", b"\xff", b"\xa1x", b"\x81"]))
 def test_offers(data):
     with may_refuse(ProtocolError):
