@@ -10,12 +10,12 @@ from lightning_fleet.net.gil import switch_interval
 from lightning_fleet.net.sockets import Stream
 
 _BLOCK = bytes(64 << 10)
-_BURST_BLOCKS = (1, 4, 16, 64, 64, 64)
+_BURST_BLOCKS = (1, 4, 16, 16, 64, 64, 64)
 _ENOUGH_SECONDS = 0.05
 
 
 async def measure(stream: Stream) -> float:
-    """Bytes per second. Slow links get little: 1.4 MB at 100 Mbit/s, and never over 14 MB."""
+    """Bytes per second. Slow links get little: 2.4 MB at 100 Mbit/s, and never over 15 MB."""
     await stream.write(b"".join(frames.encode(frames.Probe())))
     rates = []
     for blocks in _BURST_BLOCKS:
@@ -28,7 +28,7 @@ async def measure(stream: Stream) -> float:
         seconds = time.perf_counter() - began
         rates.append(blocks * len(_BLOCK) / seconds)
         # The first bursts fit in a link's buffers, and one hiccup must not end the measurement.
-        if seconds > _ENOUGH_SECONDS and len(rates) > 2:
+        if seconds > _ENOUGH_SECONDS and len(rates) > 3:
             break
     return max(rates[2:])
 

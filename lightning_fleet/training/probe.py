@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.net import Bytes
@@ -15,6 +16,7 @@ _FIRST_BYTES = 128 << 10
 _MOST_BYTES = 16 << 20
 _ENOUGH_SECONDS = 0.08
 _HOPS = 4
+_MOST_TRIES, _ALIKE = 4, 1.15
 
 
 def measure(rounds: Rounds, values: int) -> Network:
@@ -29,13 +31,24 @@ def measure(rounds: Rounds, values: int) -> Network:
             if size >= most:
                 break
             size = min(most, size * (4 if seconds < _ENOUGH_SECONDS / 4 else 2))
-        seconds = min(seconds, _slowest(group, tag, group.size, size))
-        alone = _slowest(group, tag, 1, size)
-        # On a shared channel one sender has it all to itself, and is done that much sooner.
-        network = Network(size / max(seconds - 2 * latency, seconds / 2), latency, alone < 0.7 * seconds)
+        seconds = _least_confirmed(seconds, lambda: _slowest(group, tag, group.size, size))
+        # One sender alone is done `group.size` times sooner on a shared channel, and no sooner on a switch.
+        sooner = seconds / math.sqrt(group.size)
+        is_shared = any(_slowest(group, tag, 1, size) < sooner for _ in range(2))
+        network = Network(size / max(seconds - 2 * latency, seconds / 2), latency, is_shared)
         return group.exchange(tag, encode(network))[:1]
 
     return decode(rounds.agree("measuring the network", work=work).results[0], Network)
+
+
+def _least_confirmed(first: float, again: Callable[[], float]) -> float:
+    """A lost packet or a busy processor only ever adds time, so go on until the best has come up twice."""
+    times = [first]
+    while len(times) < _MOST_TRIES:
+        times = sorted([*times, again()])
+        if times[1] < _ALIKE * times[0]:
+            break
+    return times[0]
 
 
 def _slowest(group: Group, tag: str, senders: int, size: int) -> float:

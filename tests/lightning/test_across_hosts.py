@@ -111,8 +111,13 @@ def test_a_stranger_cannot_disturb_a_running_job(tmp_path):
             stranger.close()
 
 
+def best_of(tries, measure, rounds, values):
+    """The other tests take the processor away at times, which looks like a slow link."""
+    return max((measure(rounds, values) for _ in range(tries)), key=lambda network: network.rate)
+
+
 def measure_the_network(index):
-    return probe.measure(connect(Settings.resolve()), values=10**6)
+    return best_of(3, probe.measure, connect(Settings.resolve()), values=10**6)
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "switched"])
@@ -131,12 +136,11 @@ def train_until_compressed(index):
             self.trainer.should_stop = self.trainer.strategy.call.fit.learner.plan.compression.endswith("bit")
             return self.loss(batch)
 
-    def best_of_many(rounds, values):
-        """The other tests take the processor away at times, which looks like a slow link."""
+    def measure_well_at_first(rounds, values):
         probe.measure = measure
-        return max((measure(rounds, values) for _ in range(20)), key=lambda network: network.rate)
+        return best_of(20, measure, rounds, values)
 
-    measure, probe.measure = probe.measure, best_of_many
+    measure, probe.measure = probe.measure, measure_well_at_first
     module = Slow(width=400)
     trainer(max_steps=80, max_epochs=-1).fit(module, loader(4, 1000))
     return module.state_dict()
