@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.pytorch.memory import Capacity
-from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.pytorch.replica import TorchReplica, scale_of
 from lightning_fleet.training.division import Accumulation
 from lightning_fleet.training.learner import Learner
 from lightning_fleet.training.transfer import decode, encode
@@ -90,8 +90,7 @@ class Optimization:
 
     @property
     def _loss_scale(self) -> float:
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return 1.0 if scaler is None else float(scaler.get_scale())
+        return scale_of(getattr(self._trainer.precision_plugin, "scaler", None))
 
     def _add_batch(self) -> float:
         portion, batch = self._batches.portion, self._trainer.fit_loop.total_batch_idx

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.memory import Capacity
-from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.pytorch.replica import TorchReplica, scale_of
 from lightning_fleet.pytorch.sharding import has_length, shard
 from lightning_fleet.settings import Settings
 from lightning_fleet.training.division import Portion
@@ -88,10 +88,10 @@ class TorchLoop(Loop):
         self._take_back()
         self.capacity.after_forward(self.portion.count if self.portion else 0)
         self.learner.pilot.capacity = self.capacity.samples
-        factor = self.begin_backward(completes=self._is_syncing, loss_scale=_scale(scaler))
+        factor = self.begin_backward(completes=self._is_syncing, loss_scale=scale_of(scaler))
         run(loss if factor == 1 else loss * factor)
         if self._is_syncing:
-            self.synchronize(float(loss.detach().sum()), _scale(scaler))  # waits for the device
+            self.synchronize(float(loss.detach().sum()), scale_of(scaler))  # waits for the device
 
     @eager
     def flush(self, optimizer: Optimizer | None, scaler: Any) -> None:
@@ -100,7 +100,7 @@ class TorchLoop(Loop):
         tensors = _tensors_of([optimizer] if optimizer else self._optimizers)
         parameters = self._torch.parameters() if self._is_syncing else ()
         if any(item.has_new_gradient() and id(item.tensor) in tensors for item in parameters):
-            self.take_gradients(0.0, loss_scale=_scale(scaler))
+            self.take_gradients(0.0, loss_scale=scale_of(scaler))
 
     @eager
     def step(self, optimizer: Optimizer, run: Callable[[], T], scaler: Any) -> T:
@@ -144,10 +144,6 @@ def stop_watching_optimizers() -> None:
 
 def _tensors_of(optimizers: list[Optimizer]) -> set[int]:
     return {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
-
-
-def _scale(scaler: Any) -> float:
-    return 1.0 if scaler is None else float(scaler.get_scale())
 
 
 @eager

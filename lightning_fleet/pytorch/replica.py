@@ -177,3 +177,8 @@ class TorchReplica:
             )
         self._known[id(tensor)] = TensorParameter(name, tensor, lambda parameter: self.on_gradient(parameter))
         return self._known[id(tensor)]
+
+
+def scale_of(scaler: Any) -> float:
+    """What mixed precision has multiplied the gradients by, if there is a scaler."""
+    return 1.0 if scaler is None else float(scaler.get_scale())

@@ -6,7 +6,8 @@ own weights when it was sent). It holds four arrays: global weights, delta, resi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_fleet.codecs import Codec
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes
+from lightning_fleet.training.agreement import digest
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.layout import one_block
 from lightning_fleet.training.replica import Array, Parameter, Variable
@@ -26,6 +28,15 @@ OUTER_RATE = 0.7
 OUTER_MOMENTUM = 0.5
 
 
+@dataclass
+class Interval:
+    """The local steps behind one delta."""
+
+    steps: int = 0
+    weight: float = 0.0
+    samples: int = 0
+
+
 class Diloco:
     def __init__(self, rounds: Rounds) -> None:
         self.momentum: dict[str, Array] = {}
@@ -33,6 +44,7 @@ class Diloco:
         self._rounds = rounds
         self.parameters: Sequence[Parameter] = ()  # those with an anchor
         self.sent: Sequence[Parameter] = ()  # those in the last delta
+        self.interval, self.sent_interval = Interval(), Interval()  # the one under way, and the last delta's
         self._sum: Summation | None = None
 
     @property
@@ -48,11 +60,29 @@ class Diloco:
             self.anchors[item.name] = anchor
         self.anchors = {item.name: self.anchors[item.name] for item in parameters}
 
-    def merged_values(self) -> list[tuple[Variable, Array]]:
-        return [(item, self.anchors[item.name]) for item in self.parameters]
+    def show_merged(self, buffers: Sequence[tuple[Variable, Array]]) -> Callable[[], bool]:
+        """Put the global weights, and these values of buffers, in the replica. Returns what undoes that.
 
-    def send(self, averager: Averager, codec: Codec, factor: float) -> None:
-        self.sent = self.parameters
+        The undoing fails, and returns False, if something else has been put there since.
+        """
+        merged = [*((item, self.anchors[item.name]) for item in self.parameters), *buffers]
+        own = [variable.read().copy() for variable, _ in merged]
+        for variable, values in merged:
+            variable.write(values)
+        shown = [digest(variable) for variable, _ in merged]
+
+        def undo() -> bool:
+            if shown != [digest(variable) for variable, _ in merged]:
+                return False
+            for (variable, _), values in zip(merged, own, strict=True):
+                variable.write(values)
+            return True
+
+        return undo
+
+    def send(self, averager: Averager, codec: Codec, sync_every: int) -> None:
+        self.sent, self.sent_interval, self.interval = self.parameters, self.interval, Interval()
+        factor = self.sent_interval.weight / sync_every
         deltas = dict(enumerate(_room_for(self.sent)))
         for item, delta in zip(self.sent, deltas.values(), strict=True):
             np.subtract(self.anchors[item.name], item.read(), out=delta)
@@ -69,10 +99,11 @@ class Diloco:
         assert self._sum is not None
         return self._sum.finish(self._sum.everything)
 
-    def merge(self, entry: Entry, weight: float, *, is_full_interval: bool, has_moved_on: bool) -> None:
+    def merge(self, entry: Entry, weight: float, sync_every: int) -> None:
         """A short interval is plainly averaged: momentum built on long ones would carry it too far."""
         assert self._sum is not None
         summation, self._sum = self._sum, None
+        is_full_interval, has_moved_on = self.sent_interval.steps >= sync_every, self.interval.steps > 0
         if is_full_interval and (new := [item for item in self.sent if item.name not in self.momentum]):
             room = one_block([item.size for item in new], ml_dtypes.bfloat16)
             self.momentum |= {item.name: zeros for item, zeros in zip(new, room, strict=True)}

@@ -8,7 +8,6 @@ with the bracketed calls around a backward pass that completes the gradients.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +18,7 @@ from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes, PeerId
 from lightning_fleet.settings import Settings
-from lightning_fleet.training.agreement import Agreement, Fingerprint, digest
+from lightning_fleet.training.agreement import Agreement, Fingerprint
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.buffers import Changes
 from lightning_fleet.training.diloco import Diloco
@@ -46,15 +45,6 @@ class _Note(Struct, frozen=True, array_like=True):
     fingerprint: Fingerprint | None = None
 
 
-@dataclass
-class _Interval:
-    """The local steps behind one DiLoCo delta."""
-
-    steps: int = 0
-    weight: float = 0.0
-    samples: int = 0
-
-
 class Learner:
     def __init__(self, division: Division, replica: Replica, pilot: Pilot, settings: Settings) -> None:
         self.division = division
@@ -73,7 +63,6 @@ class Learner:
         self._averagers: dict[tuple[str, ...], Averager] = {}
         self._pass: GradientPass | None = None
         self._may_overlap = True
-        self._interval, self._sent = _Interval(), _Interval()
         self._wants_stop = self._all_stop = self._has_stepped = False
 
     @property
@@ -83,7 +72,7 @@ class Learner:
 
     def start(self, limits: Limits) -> None:
         """With equal replicas."""
-        self._trainable()
+        self._find_trainable()
         self.pilot.bulletin.steps = limits.steps
         self._adopt(self.pilot.start(Planner(options(self._settings, limits)), self._count_values()))
 
@@ -104,7 +93,7 @@ class Learner:
         is_early = group is not None and group.size > 1 and self._may_overlap
         self._pass = None
         if is_early and not self.is_local:
-            self._trainable()
+            self._find_trainable()
             self._pass = self._new_pass(factor / loss_scale, group)
 
     def on_gradient(self, parameter: Parameter) -> None:
@@ -114,15 +103,16 @@ class Learner:
     def synchronize(self, batches: Accumulation, loss: float, stop: bool, loss_scale: float = 1.0) -> None:
         """Leave the gradients that the optimizer should apply."""
         if self._pass is None:
-            self._trainable()
+            self._find_trainable()
         self._wants_stop |= stop
         self.loss = loss if batches.weight else None
         if self.is_local:
             self.anchor()  # what has been thawed during this batch
             keep_own(self._parameters, batches.own_scale)
-            self._interval.steps += not self._has_stepped  # once, however many optimizers a batch steps
-            self._interval.weight += batches.weight
-            self._interval.samples += batches.samples
+            interval = self.diloco.interval
+            interval.steps += not self._has_stepped  # once, however many optimizers a batch steps
+            interval.weight += batches.weight
+            interval.samples += batches.samples
         else:
             self.division.seal()
             self._share_gradients(batches, loss_scale)
@@ -135,9 +125,9 @@ class Learner:
         has_stepped, self._has_stepped = self._has_stepped, False
         self._wants_stop |= stop
         if self.is_local:
-            if has_stepped and self._interval.steps >= self.plan.sync_every:
+            if has_stepped and self.diloco.interval.steps >= self.plan.sync_every:
                 self._send_delta()
-            if self.diloco.is_sending and self._interval.steps >= self.plan.delay:
+            if self.diloco.is_sending and self.diloco.interval.steps >= self.plan.delay:
                 self._merge_delta()
         if has_stepped and not self.diloco.is_sending:
             self._adopt(self.pilot.steer(self._count_values()) or self.plan)
@@ -157,7 +147,7 @@ class Learner:
         """Merge all local steps, so that the machines hold the same weights."""
         if self.diloco.is_sending:
             self._merge_delta()
-        if self._interval.steps:
+        if self.diloco.interval.steps:
             self._send_delta()
             self._merge_delta()
         self.diloco.anchors = {}
@@ -166,19 +156,13 @@ class Learner:
         """Put the last merged model in place of the local one, if there is one. Returns what undoes that."""
         if not self.diloco.anchors:
             return None
-        merged = [*self.diloco.merged_values(), *self.agreement.buffers.agreed_values()]
-        own = [variable.read().copy() for variable, _ in merged]
-        for variable, values in merged:
-            variable.write(values)
-        shown, self.has_stepped_back = [digest(variable) for variable, _ in merged], True
+        restore = self.diloco.show_merged(self.agreement.buffers.agreed_values())
+        self.has_stepped_back = True
 
         def undo() -> None:
             self.has_stepped_back = False
-            if shown == [digest(variable) for variable, _ in merged]:
-                for (variable, _), values in zip(merged, own, strict=True):
-                    variable.write(values)
-            else:  # the user has loaded other weights since, which end the local steps
-                self.diloco, self._interval = Diloco(self.rounds), _Interval()
+            if not restore():  # the user has loaded other weights since, which end the local steps
+                self.diloco = Diloco(self.rounds)
                 self.align()
 
         return undo
@@ -191,7 +175,7 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """What a machine that joins needs, beyond the replica and the data. No delta may be on its way."""
         return {
-            "mine": (self.plan, self.step, self._interval.steps, self._may_overlap),
+            "mine": (self.plan, self.step, self.diloco.interval.steps, self._may_overlap),
             "diloco": (self.diloco.anchors, self.diloco.momentum),
             "agreement": self.agreement.state(),
             "pilot": self.pilot.state(),
@@ -201,12 +185,12 @@ class Learner:
         self.plan, self.step, steps, self._may_overlap = state["mine"]
         self.diloco = Diloco(self.rounds)
         self.diloco.anchors, self.diloco.momentum = state["diloco"]
-        self._trainable()
+        self._find_trainable()
         if self.diloco.anchors:
             self.anchor()
         self.agreement.load_state(state["agreement"])
         self.pilot.load_state(state["pilot"])
-        self._averagers, self._pass, self._interval = {}, None, _Interval(steps)
+        self._averagers, self._pass, self.diloco.interval.steps = {}, None, steps
         self._wants_stop = self._all_stop = self._has_stepped = False
 
     def _adopt(self, plan: Plan) -> None:
@@ -253,25 +237,19 @@ class Learner:
         return None
 
     def _send_delta(self) -> None:
-        self._sent, self._interval = self._interval, _Interval()
         self.division.seal()
         self._parameters = self.diloco.parameters
-        self.diloco.send(self._averager(), self._codec(), self._sent.weight / self.plan.sync_every)
+        self.diloco.send(self._averager(), self._codec(), self.plan.sync_every)
 
     def _merge_delta(self) -> None:
         def complete(note: _Note, group: Group) -> _Note:
             self.diloco.prepare(group)
             return replace(note, buffers=self.agreement.buffers.changes())
 
-        self._parameters, weight = self.diloco.sent, self._sent.weight / self.plan.sync_every
-        mine = self._note(weight, self._sent.samples, head_start=None)
+        self._parameters, sent = self.diloco.sent, self.diloco.sent_interval
+        mine = self._note(sent.weight / self.plan.sync_every, sent.samples, head_start=None)
         entry, notes = self._round("deltas", mine, complete, lambda _: self.diloco.reduce())
-        self.diloco.merge(
-            entry,
-            sum(note.weight for note in notes),
-            is_full_interval=self._sent.steps >= self.plan.sync_every,
-            has_moved_on=self._interval.steps > 0,
-        )
+        self.diloco.merge(entry, sum(note.weight for note in notes), self.plan.sync_every)
         self._commit(entry, notes)
 
     def _note(self, weight: float, samples: int, head_start: float | None) -> _Note:
@@ -304,9 +282,8 @@ class Learner:
         self.pilot.observe(dict(zip(entry.members, (note.report for note in notes), strict=True)), self.step)
         self.division.commit(entry.members)
 
-    def _trainable(self) -> Sequence[Parameter]:
+    def _find_trainable(self) -> None:
         self._parameters = [parameter for parameter in self._replica.parameters() if parameter.is_trainable]
-        return self._parameters
 
     def _count_values(self) -> int:
         return sum(parameter.size for parameter in self._parameters)
