@@ -6,11 +6,11 @@ import contextlib
 import ipaddress
 import logging
 import socket
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_fleet.errors import SettingsError
+from lightning_fleet.open_files import allow_open_files
 from lightning_fleet.settings import Endpoint
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def serve(app: web.Application, listener: socket.socket) -> None:
         async with running(app, listener):
             await asyncio.Event().wait()
 
-    _allow_more_files()
+    allow_open_files(_OPEN_FILES)  # or clients could leave none for the fleet's own links
     asyncio.run(for_ever())
 
 
@@ -97,18 +97,6 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, http.HttpProcessingError | web.RequestPayloadError)
-
-
-def _allow_more_files() -> None:
-    """A Mac allows 256 at first, so clients could leave none for the fleet's own links."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        if 0 <= soft < wanted:
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def url(listener: socket.socket) -> str:

@@ -26,6 +26,7 @@ def spirals(points: int, seed: int) -> tuple[Tensor, Tensor]:
 @program()
 def main() -> None:
     warnings.filterwarnings("ignore", ".*does not have many workers")
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, _ARMS))
     with Pool() as pool:
         result = pool.train(model, spirals(6000, seed=0), epochs=4, loss_fn=nn.functional.cross_entropy)

@@ -53,7 +53,7 @@ class Lobby:
 
     def presences(self) -> dict[PeerId, Presence]:
         """Of the others that have answered lately."""
-        since = time.monotonic() - _FRESH_SECONDS
+        since = self.mesh.now() - _FRESH_SECONDS
         with self._lock:
             return {peer: each for peer, (when, each) in self._heard.items() if when > since}
 
@@ -98,7 +98,7 @@ class Lobby:
                 self.introducer.answer(peer, message, self.settings.name, self.role)
             elif isinstance(message, Presence):
                 with self._lock:
-                    self._heard[peer] = time.monotonic(), message
+                    self._heard[peer] = self.mesh.now(), message
                     self.roles_heard.add(message.role)
 
     def on_gone(self, peer: PeerId) -> None:

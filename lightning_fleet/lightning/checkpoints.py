@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import secrets
 import time
 from collections.abc import Callable
@@ -147,6 +148,9 @@ class Checkpoints:
 
 def _replace(partial: Path, path: Path) -> None:
     """Windows refuses while either file is open, as a new one is in a virus scanner or an indexer."""
+    if platform.system() != "Windows":
+        partial.replace(path)
+        return
     for pause in _REPLACE_PAUSES:
         try:
             partial.replace(path)

@@ -25,10 +25,12 @@ from lightning_fleet.net.pairing import Gate
 from lightning_fleet.net.paths import Path
 from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.roster import MeshListener, Roster
-from lightning_fleet.net.sockets import Stream, allow_enough_sockets
+from lightning_fleet.net.sockets import Stream
 from lightning_fleet.net.types import MAX_SIGNAL_BYTES, PeerId
+from lightning_fleet.open_files import allow_open_files
 from lightning_fleet.settings import Settings
 
+_OPEN_FILES = 1024  # Linux's default, and the most that `select` copes with elsewhere in the program.
 _MIN_FORGET_SECONDS = 120.0
 _JOIN_SECONDS = 10.0
 logger = logging.getLogger("lightning_fleet")
@@ -51,7 +53,7 @@ class Mesh:
         self._listener = listener
         self._thread = LoopThread(self._fail)
         self._interfaces = Interfaces(settings.interfaces)
-        self._problems = Problems(self._now)
+        self._problems = Problems(self.now)
         self._mailroom = Mailroom(self.me, self.name_of, self._attend)
         self._lifecycle = threading.Lock()
         self._started = False
@@ -66,14 +68,14 @@ class Mesh:
             if self._started or self._linger is not None:
                 raise FleetError("A mesh can be started only once. Make a new one.")
             interfaces, thread, problems = self._interfaces, self._thread, self._problems
-            allow_enough_sockets()
+            allow_open_files(_OPEN_FILES)
             interfaces.refresh()
             listeners = Listeners(self._settings.port, interfaces, thread, problems, self._answer)
             self.port = listeners.port
             name = shown_name(self._settings.name).encode()
             card = Card(PROTOCOL_VERSION, self._code.number, self.me, self.port, name)
             try:
-                gate = Gate(self._code, self._identity, card, self._now)
+                gate = Gate(self._code, self._identity, card, self.now)
             except OSError as error:
                 listeners.close()
                 raise RendezvousError(
@@ -116,6 +118,10 @@ class Mesh:
         if peer == self.me:
             return shown_name(self._settings.name)
         return link.card.name if link else f"machine {shown_name(peer[:4])}"
+
+    def now(self) -> float:
+        """Seconds on a clock that leaves out this process's own pauses, in which it could hear nobody."""
+        return self._thread.now
 
     def name_of(self, peer: PeerId) -> str:
         """For messages: with a part of its id, if another machine that is still here has the same name."""
@@ -202,9 +208,6 @@ class Mesh:
 
     async def _answer(self, stream: Stream) -> None:
         await self._roster.switchboard.answer(stream)
-
-    def _now(self) -> float:
-        return self._thread.now
 
     def _links(self) -> dict[PeerId, Link]:
         return self._roster.links if self._started else {}

@@ -22,7 +22,6 @@ from lightning_fleet.net.types import Address
 
 _IP_BOUND_IF = 25  # macOS; Python has no name for it.
 _SCRATCH_BYTES = 64 << 10
-_OPEN_FILES = 1024  # Linux's default, and the most that `select` copes with elsewhere in the program.
 
 
 class _HasDescriptor(Protocol):
@@ -56,17 +55,6 @@ def _release_in_child() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_release_in_child)
-
-
-def allow_enough_sockets() -> None:
-    """A Mac starts with 256 open files, which a large fleet and a few strangers would use up."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _OPEN_FILES:  # No limit is -1 on Linux.
-            with contextlib.suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard), hard))
 
 
 def create(kind: socket.SocketKind, host: str = "") -> socket.socket:

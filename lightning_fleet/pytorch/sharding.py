@@ -24,7 +24,7 @@ def shard(loader: Any, division: Division, *, training: bool, is_common: bool | 
     if is_indexed(loader):
         return SharedLoader(loader, division, training=training)
     sampler = getattr(loader, "sampler", None)
-    if sampler is not None and hasattr(sampler, "generator"):
+    if sampler is not None and isinstance(getattr(sampler, "generator", ...), torch.Generator | None):
         # Ready-made batches are taken in turn, so all machines must shuffle them alike.
         generator = sampler.generator or torch.Generator().manual_seed(int(torch.randint(2**62, ())))
         sampler.generator = generator.set_state(
