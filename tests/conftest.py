@@ -1,5 +1,6 @@
 """Rules for the whole suite: loopback only, repeatable examples, and no process left behind."""
 
+import functools
 import os
 import socket
 import sys
@@ -9,12 +10,16 @@ from unittest import mock
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from lightning_fleet.testing import fresh_code, start, supervise, why_no_lab
 from tests.guard import network_guard
 
 hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("suite")
+# It also draws constants from whichever of our modules are loaded, which depends on the order of the tests.
+if not os.environ.get("FUZZ_SECONDS"):
+    mock.patch.object(providers, "_get_local_constants", functools.cache(providers.Constants)).start()
 
 MACHINES = pytest.StashKey[list]()
 REFUSALS = pytest.StashKey[Path]()
@@ -41,8 +46,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("posix") and sys.platform == "win32":
-        pytest.skip("needs POSIX signals or terminals")
+    for marker in ("posix", "mlx"):
+        if item.get_closest_marker(marker) and sys.platform == "win32":
+            pytest.skip(f"Windows has no {marker}")
     if item.get_closest_marker("lab") and (reason := why_no_lab()):
         if os.environ.get("REQUIRE_LAB") == "1":
             pytest.fail(f"REQUIRE_LAB=1, but {reason}", pytrace=False)

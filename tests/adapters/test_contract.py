@@ -18,8 +18,8 @@ from lightning_fleet.training.meter import Meter
 from lightning_fleet.training.rounds import connect
 from tests.lightning.parts import EXACT, assert_one_model
 
-NAMES = ["Accelerate", "Fabric", "MLXModule", "MLXFleet"]
-OWN_LOOPS = ["Accelerate", "Fabric", "MLXFleet"]
+OWN_LOOPS = ["Accelerate", "Fabric", pytest.param("MLXFleet", marks=pytest.mark.mlx)]
+NAMES = [*OWN_LOOPS, pytest.param("MLXModule", marks=pytest.mark.mlx)]
 
 
 def train(index, name, options):
@@ -114,6 +114,7 @@ def test_after_an_outage_a_loop_of_ones_own_replays_what_it_missed(name, sync_ev
     assert len(taken[0][-2]) == 8
 
 
+@pytest.mark.posix
 def test_one_of_two_survives_a_frozen_partner_which_then_replays(tmp_path):
     with start_fleet(
         suffer, 2, "Fabric", signal.SIGSTOP, tmp_path / "mended", env=EXACT | {"MACFLEET_BALANCE": "off"}

@@ -16,7 +16,7 @@ from lightning_fleet import MismatchError, SettingsError
 from lightning_fleet.testing import Lab, member_env, run_fleet, start, start_command
 from tests.lightning.parts import EXACT, assert_one_model, loader, trainer
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
+pytestmark = pytest.mark.mlx
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mlx_lora.py"
 
 

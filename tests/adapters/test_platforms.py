@@ -21,7 +21,8 @@ from tests.lightning.parts import Regression, assert_one_model, loader, trainer
 
 
 def with_torch_as_on_windows(index):
-    del torch._C._distributed_c10d.HashStore, torch.distributed.HashStore
+    for module in (torch._C._distributed_c10d, torch.distributed):
+        vars(module).pop("HashStore", None)
     for name in [name for name in sys.modules if name.startswith("lightning_fleet.")]:
         if name.split(".")[1] in ("lightning", "pytorch"):
             del sys.modules[name]
@@ -55,7 +56,11 @@ def test_a_checkpoint_waits_for_a_file_that_another_program_has_open(tmp_path):
             raise PermissionError(13, "Access is denied")
         return replace(source, target)
 
-    with mock.patch.object(Path, "replace", in_use), mock.patch.object(checkpoints, "time"):
+    with (
+        mock.patch.object(Path, "replace", in_use),
+        mock.patch.object(checkpoints, "time"),
+        mock.patch("platform.system", return_value="Windows"),
+    ):
         with pytest.raises(PermissionError, match="Another program may have"):
             checkpoints._replace(partial, path)
         assert path.read_text() == "old"

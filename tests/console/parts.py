@@ -10,7 +10,6 @@ from lightning_fleet.console import cli, job_commands
 from lightning_fleet.testing import start_command
 
 STEADY = {"MACFLEET_COMPRESSION": "none", "MACFLEET_BALANCE": "off"}  # so that load cannot change the result
-needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot signal another process")
 
 
 def macfleet(*arguments, **options):
@@ -27,6 +26,15 @@ def report(*arguments, **options):
     exitcode, output = outcome(*arguments, "--json", **options)
     assert exitcode == 0, output
     return json.loads(output)
+
+
+def status_with(part, code):
+    """`status` looks around only briefly, and a loaded machine may take longer to pair."""
+    for _ in range(5):
+        exitcode, output = outcome("status", code, "--json")
+        if exitcode == 0 and (found := json.loads(output)[part]):
+            return found
+    pytest.fail(output)
 
 
 def launched(monkeypatch, *arguments):

@@ -141,7 +141,7 @@ def test_the_page_draws_every_part_from_its_own_files_and_names_stay_text(port, 
         "img",
     ]
     assert list(map(count, parts)) == [2, 1, 1, 2, 2, 0]
-    assert "straggler" in browser.find_element("css selector", "#machines tr").text
+    assert "straggler" in browser.execute_script("return document.querySelector('#machines tr').innerText")
     assert all(
         SHOWN in browser.find_element("id", part).text
         for part in ("machines", "models", "events", "warnings")

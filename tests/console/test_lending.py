@@ -15,7 +15,7 @@ import pytest
 from lightning_fleet.console import cli
 from lightning_fleet.jobs import process
 from lightning_fleet.testing import Lab, results, start, start_fleet
-from tests.console.parts import STEADY, launched, macfleet, needs_signals, outcome, report
+from tests.console.parts import STEADY, launched, macfleet, outcome, status_with
 from tests.host.waiting import wait_for
 
 TRAIN = """
@@ -116,7 +116,7 @@ def test_a_remote_error_comes_back_labelled_and_as_text(tmp_path, code):
     assert "\x1b" not in output + lender.output
 
 
-@needs_signals
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("stop", "exitcode", "heard"), [("interrupt", 130, "INT"), ("terminate", 143, "TERM")]
 )
@@ -151,7 +151,7 @@ def with_endless_grace(arguments):
     cli.main(arguments)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminals of this kind")
+@pytest.mark.posix
 def test_a_lender_sees_who_wants_what_and_may_say_no(tmp_path, code):
     project = write(tmp_path / "project", {"plain.py": PLAIN})
     keyboard, terminal = os.openpty()
@@ -202,7 +202,7 @@ def test_local_processes_form_a_fleet_and_one_that_fails_is_named(tmp_path):
 
 @pytest.mark.lab
 def test_bench_measures_the_fleet_and_gives_a_verdict(tmp_path, code):
-    with Lab(2, mbit=20, shared=True) as lab:
+    with Lab(2, mbit=6, shared=True) as lab:
         lender = lend(tmp_path, "air", code, lab.hosts[0])
         _, output = outcome(
             "bench", "--code", code, "--parameters", "1B", "--tokens", 1, "--json", host=lab.hosts[1]
@@ -210,7 +210,7 @@ def test_bench_measures_the_fleet_and_gives_a_verdict(tmp_path, code):
         lender.interrupt()
     result = json.loads(output[output.index("{\n") :])
     assert len(result["measured"]["machines"]) == 2
-    assert result["measured"]["network"]["rate"] * 16e-6 == pytest.approx(20, rel=0.5)
+    assert result["measured"]["network"]["rate"] * 16e-6 == pytest.approx(6, rel=0.5)
     assert not result["verdict"]["will_pay"]
     assert "LoRA" in result["verdict"]["explanation"]
 
@@ -220,7 +220,7 @@ def test_up_shows_a_code_with_which_others_join(tmp_path):
     code = re.search(r"macfleet join (\S+)", up.wait_for_output("macfleet run"))[1]
     lend(tmp_path, "air", code)
     up.wait_for_output("1 machine: air (lent)")
-    assert [machine["role"] for machine in report("status", code)["machines"]] == ["lent"]
+    assert [machine["role"] for machine in status_with("machines", code)] == ["lent"]
     url = re.search(
         r"(http://127\.0\.0\.1:\d+)\.", macfleet("status", code, "--web").wait_for_output("Ctrl-C")
     )[1]

@@ -79,4 +79,6 @@ def _parse(host):
 
 
 def _is_bound_to_loopback(sock):
-    return _parse(sock.getsockname()[0]).is_loopback
+    with suppress(OSError):  # Windows has no name for an unbound socket
+        return _parse(sock.getsockname()[0]).is_loopback
+    return False

@@ -14,7 +14,7 @@ from peft import AutoPeftModelForCausalLM
 from lightning_fleet.jobs import lora
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.testing import run_fleet, start
-from tests.console.parts import STEADY, macfleet, outcome, report
+from tests.console.parts import STEADY, macfleet, outcome, status_with
 from tests.console.test_lending import lend
 from tests.models import GPT2, downloaded
 from tests.serving.parts import client_for, complete, greedy, save_small
@@ -66,7 +66,7 @@ def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_serv
     url = re.search(r"at (http\S+/v1)", server.wait_for_output("Ctrl-C ends that.", 200))[1]
     with client_for(url) as client:
         assert complete(client, model, "def parse(") == expected != greedy(base, "def parse(", 12)
-    assert [len(each["parts"]) for each in report("status", code)["models"]] == [2]
+    assert [len(each["parts"]) for each in status_with("models", code)] == [2]
     if sys.platform != "win32":  # which cannot signal another process
         server.interrupt()
         assert server.wait() == 130

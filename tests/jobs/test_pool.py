@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -50,7 +48,7 @@ def with_mlx(index):
     return model.weight.tolist()[0]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
+@pytest.mark.mlx
 def test_a_decorated_function_trains_an_mlx_model():
     first, second = run_fleet(with_mlx, 2)
     assert first == second == pytest.approx([1, -2, 0.5], abs=0.01)

@@ -197,7 +197,7 @@ def test_the_packages_are_those_that_the_script_always_imports(tmp_path):
     assert packages.compare(versions) == (None, [])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
+@pytest.mark.mlx
 def test_mlx_is_asked_for_by_its_own_name_and_not_by_one_platforms_backend():
     assert packages.versions_for(["mlx"]).keys() == {"Python", "lightning-fleet", "mlx"}
 

@@ -9,7 +9,7 @@ import pytest
 from lightning_fleet.errors import FleetError
 from lightning_fleet.net import link, mesh
 from lightning_fleet.testing import start
-from tests.net.parts import PATIENCE, Node, numbered, quiet_port, until
+from tests.net.parts import PATIENCE, Node, numbered, quiet_port, until, until_linked
 
 
 def stream(sender, receiver, count, fault, every):
@@ -91,7 +91,7 @@ def test_a_long_silent_peer_is_forgotten_but_may_return(proxy, node, monkeypatch
     until(lambda: a.gone and b.gone)
     a.idle(0.3)
     proxy.swallowing = False
-    a.wait_for(b)
+    until_linked([a, b])
     assert a.talks_with(b)
 
 

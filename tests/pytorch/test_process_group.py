@@ -244,6 +244,7 @@ def failures_with(size):
     return run_fleet(compare_with_gloo, size, env=LOOPBACK, return_exceptions=True)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Gloo cannot be kept to loopback by name there")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_the_result_is_gloos(size, name):

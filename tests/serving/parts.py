@@ -3,12 +3,10 @@
 import contextlib
 import json
 import re
-import sys
 import time
 
 import msgspec
 import openai
-import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -19,7 +17,6 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.testing import fresh_code, start
 from tests.serving.machine import HOLD, serve_here
 
-needs_mlx = pytest.mark.skipif(sys.platform == "win32", reason="MLX is not made for Windows")
 PROMPT = "The capital of France is"
 SIZES = {
     "vocab_size": 257,

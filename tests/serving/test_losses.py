@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.serving.machine import HELD_AT
-from tests.serving.parts import PROMPT, Fleet, complete, greedy, needs_mlx, save_small
+from tests.serving.parts import PROMPT, Fleet, complete, greedy, save_small
 
 TOKENS = 3 * HELD_AT
 
@@ -21,7 +21,7 @@ def interrupted(fleet, model, fault):
 
 @pytest.mark.parametrize(
     ("parallel", "engine", "fault"),
-    [("tensor", "torch", "freeze"), pytest.param("pipeline", "mlx", "kill", marks=needs_mlx)],
+    [("tensor", "torch", "freeze"), pytest.param("pipeline", "mlx", "kill", marks=pytest.mark.mlx)],
 )
 def test_a_stream_resumes_on_the_machines_that_are_left(tmp_path, parallel, engine, fault):
     model = save_small(tmp_path / "model", "qwen2", rope_theta=1e6)  # what mlx-lm assumes
