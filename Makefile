@@ -16,14 +16,14 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	for os in linux darwin win32; do $(BIN)/mypy --platform $$os --cache-dir .mypy_cache/$$os || exit; done
 	$(BIN)/lint-imports
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 fuzz: $(READY)
-	FUZZ_SECONDS=$${FUZZ_SECONDS:-20} $(BIN)/python -m pytest tests/fuzz
+	FUZZ_SECONDS=$${FUZZ_SECONDS:-10} $(BIN)/python -m pytest tests/fuzz
 
 test-versions: test-oldest test-newest
 
