@@ -47,7 +47,7 @@ def test_an_outage_loses_nothing_and_is_not_met_with_a_busy_loop(proxy, pair):
 
     def awake():
         """By the clocks that pace their dialling. Under load a tick counts for more than its usual time."""
-        return a.mesh._now() + b.mesh._now()
+        return a.mesh.now() + b.mesh.now()
 
     def outage():
         proxy.swallow()
