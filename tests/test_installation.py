@@ -89,7 +89,8 @@ def test_a_wheel_trains_and_each_absent_extra_gives_a_line_that_installs_it(tmp_
 
 
 def test_a_git_url_with_every_extra_trains(tmp_path, code):
-    requirement = f"lightning-fleet[examples,lora,mlx,serve] @ git+{ROOT.as_uri()}"
+    # The pip that comes with Python 3.11 wants a host in a URL that follows a name.
+    requirement = f"lightning-fleet[examples,lora,mlx,serve] @ git+file://localhost{ROOT}"
     programs = install(tmp_path / "environment", requirement)
     assert_trains_and_shows_it(programs, tmp_path, code)
     imports = "; ".join(["import sklearn", *INSTALLED.values()])
