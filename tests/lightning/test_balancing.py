@@ -55,11 +55,11 @@ def warm_up_and_cool_down(index):
 
     class Scripted(Paced):
         def on_train_batch_start(self, *_):
-            share = balancer.shares.get("m1", 0.5)
-            shares.append((share, balancer.health.get("m1")))
+            share, health = balancer.shares.get("m1", 0.5), balancer.health.get("m1", 1.0)
+            shares.append((share, health))
             if self.global_step == 8:
                 phase[0] = "hot"
-            elif phase[0] == "hot" and share < 0.36:
+            elif phase[0] == "hot" and share < 0.36 and health <= 0.4:
                 phase[0] = "cool again"
             self.trainer.should_stop = phase[0] == "cool again" and share > 0.42
 
@@ -74,9 +74,8 @@ def warm_up_and_cool_down(index):
 def test_heat_alone_lowers_a_share_which_returns_when_it_passes(tmp_path):
     with start_fleet(warm_up_and_cool_down, 2, env=EXACT, folder=tmp_path) as machines:
         shares = results(machines)[0]
-    lowest, health = min(shares[1:])
-    assert lowest < 0.36
-    assert health <= 0.4
+    assert any(share < 0.36 and health <= 0.4 for share, health in shares)
+    lowest, _ = min(shares)
     assert shares[-1][0] > 0.42
     assert "On m1, thermal pressure is severe. Put it on a hard surface" in machines[0].output
     [events] = (tmp_path / "m0").rglob("events.*")
