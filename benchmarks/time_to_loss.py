@@ -5,6 +5,9 @@
 The fleet runs from start to end. Waits and links do not change what one machine or exact DDP learns in a
 step, so their curves come from runs without waits, and their step times from short runs with them. Weights
 are kept and evaluated afterwards, and curves are smoothed over five evaluations.
+
+Stand-in compute holds only while the cores have room for all hosts' real arithmetic. On a processor that is
+F times too slow for that, `--dilation F` makes the waits F times longer and the links F times slower.
 """
 
 import argparse
@@ -33,10 +36,20 @@ class Contender:
 class Scene:
     title: str
     hosts: int
-    mbit: int
+    mbit: float
     shared: bool
     seconds_per_sample: float
     contenders: dict[str, Contender]
+
+    def dilated(self, factor: float) -> "Scene":
+        if factor == 1:
+            return self
+        return replace(
+            self,
+            title=f"{self.title}, dilated {factor:g}x",
+            mbit=self.mbit / factor,
+            seconds_per_sample=self.seconds_per_sample * factor,
+        )
 
 
 SCENES = {
@@ -120,13 +133,14 @@ def plot(races: dict[str, dict[str, harness.Run]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    parser.add_argument("--dilation", type=float, default=1.0, help="how much to slow waits and links")
     parser.add_argument("--plot", help="a PNG file to write")
     options = parser.parse_args()
     with ThreadPoolExecutor() as pool:  # untimed, so they may share the machine
         single = pool.submit(harness.alone, train, Contender("alone", SINGLE_STEPS, 75), 1, 0.0)
         exact = pool.submit(harness.alone, train, Contender("alone", EXACT_STEPS, 50), 1, 0.0, room.HOSTS)
     races = {}
-    for scene in map(SCENES.get, options.scenes):
+    for scene in (SCENES[name].dilated(options.dilation) for name in options.scenes):
         races[scene.title] = race(scene, single.result(), exact.result())
         harness.print_table(
             [scene.title, "A step", "Loss", "Steps", "Time", "Sooner"], rows(races[scene.title])
