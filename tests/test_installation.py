@@ -62,7 +62,7 @@ def assert_trains_and_shows_it(programs, folder, code):
         start_command([macfleet, "join", code, "--yes"], cwd=folder, host=lab.hosts[1])
         run = [macfleet, "run", "--nodes", 2, "train.py"]
         job = start_command(run, env={"MACFLEET_CODE": code}, cwd=project, host=lab.hosts[0])
-        assert job.wait(400) == 0
+        assert job.wait() == 0
         assert f"32 steps on 2 with {programs.parent}" in job.output
 
         status = start_command([macfleet, "status", code, "--web"], cwd=folder, host=lab.hosts[0])

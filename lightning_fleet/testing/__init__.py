@@ -3,10 +3,11 @@
 from lightning_fleet.testing.fleet import fresh_code, member_env, results, run_fleet, start_fleet
 from lightning_fleet.testing.host import Host
 from lightning_fleet.testing.lab import Lab
-from lightning_fleet.testing.machine import Machine, MachineError, start, start_command, supervise
+from lightning_fleet.testing.machine import PATIENCE, Machine, MachineError, start, start_command, supervise
 from lightning_fleet.testing.namespace import LabError, why_no_lab
 
 __all__ = [
+    "PATIENCE",
     "Host",
     "Lab",
     "LabError",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Changes to this process's environment; None removes a variable.
 Environment = Mapping[str, object]
 
-PATIENCE = 120.0
+PATIENCE = 450.0  # It only ends a hang: on a loaded machine, importing a framework takes a minute.
 POLL_INTERVAL = 0.02
 _PRELOADED = [f"{__package__}.preload"]
 

@@ -31,7 +31,7 @@ def test_the_same_line_on_two_hosts_trains_an_unchanged_script(tmp_path, code):
                     command, env={"MACFLEET_CODE": code, "OMP_NUM_THREADS": 1}, cwd=folder, host=host
                 )
             )
-        assert [machine.wait(200) for machine in machines] == [0, 0]
+        assert [machine.wait() for machine in machines] == [0, 0]
     assert "Training on 2 machines" in machines[0].output
     assert len({re.search(r"sha256: (\w+)", machine.output)[1] for machine in machines}) == 1
     assert float(re.findall(r"held-out accuracy: (\S+)", machines[0].output)[-1]) > 0.9

@@ -185,7 +185,7 @@ def test_the_lora_example_learns_across_two_hosts(tmp_path, code):
         for index, host in enumerate(lab.hosts):
             (folder := tmp_path / str(index)).mkdir()
             machines.append(start_command(command, env=member_env(index, 2, code), cwd=folder, host=host))
-        assert [machine.wait(200) for machine in machines] == [0, 0]
+        assert [machine.wait() for machine in machines] == [0, 0]
     before, after = map(float, re.findall(r"held-out loss: (\S+)", machines[0].output))
     assert after < before - 0.1
     assert len({(tmp_path / name / "adapters/adapters.safetensors").read_bytes() for name in "01"}) == 1

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_fleet import codecs
+from lightning_fleet.testing import PATIENCE
 
 WARM_UP = "from lightning_fleet import codecs; codecs.warm_up(codecs.codec({!r}))\n"
 
@@ -16,7 +17,9 @@ WARM_UP = "from lightning_fleet import codecs; codecs.warm_up(codecs.codec({!r})
 def run(script, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     command, environment = [sys.executable, "-c", script], environment | variables
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -19,7 +19,7 @@ def macfleet(*arguments, **options):
 
 def outcome(*arguments, **options):
     command = macfleet(*arguments, **options)
-    return command.wait(200), command.output
+    return command.wait(), command.output
 
 
 def report(*arguments, **options):

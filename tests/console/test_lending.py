@@ -14,7 +14,7 @@ import pytest
 
 from lightning_fleet.console import cli
 from lightning_fleet.jobs import process
-from lightning_fleet.testing import Lab, results, start, start_fleet
+from lightning_fleet.testing import PATIENCE, Lab, results, start, start_fleet
 from tests.console.parts import STEADY, launched, macfleet, outcome, status_with
 from tests.host.waiting import wait_for
 
@@ -135,7 +135,7 @@ def test_stopping_the_owner_lets_the_job_save_and_ends_what_it_started(tmp_path,
     lender, project = lend(tmp_path, "air", code), write(tmp_path / "project", {"job.py": script})
     arguments = ["run", "-n", "2", "--code", code, "job.py", str(tmp_path)]
     job = start(with_endless_grace, arguments, env={"MACFLEET_NAME": "owner"}, cwd=project)
-    wait_for(lambda: len(list(tmp_path.glob("*.began"))) == 2, 120)
+    wait_for(lambda: len(list(tmp_path.glob("*.began"))) == 2, PATIENCE)
     family = psutil.Process(lender.pid).children(recursive=True)
     assert len(family) == 2
     getattr(job, stop)()

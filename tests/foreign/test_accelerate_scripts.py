@@ -41,7 +41,7 @@ def test_a_whole_script_passes_through_the_launcher(lab, tmp_path, script, proof
         )
         for index in range(2)
     ]
-    assert [machine.wait(200) for machine in machines] == [0, 0]
+    assert [machine.wait() for machine in machines] == [0, 0]
     assert all("Training on 2 machines" in machine.output for machine in machines)
     assert [line for line in proof if line not in machines[0].output] == []
 

@@ -127,6 +127,6 @@ def test_a_compiled_job_equals_one_machine_without_compilation(lab, job, backend
     env = UNEQUAL | {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TORCHINDUCTOR_COMPILE_THREADS": 1}
     env |= {ACCELERATE_MARKER: "true"} if job == "Accelerate" else {}
     with start(alone, job) as reference:
-        states = run_fleet(on_the_fleet, 2, job, backend, env=env, lab=lab, timeout=230)
+        states = run_fleet(on_the_fleet, 2, job, backend, env=env, lab=lab)
         assert_one_model(states)
         torch.testing.assert_close(states[0], reference.result(), rtol=2e-5, atol=2e-5)

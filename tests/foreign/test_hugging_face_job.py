@@ -36,6 +36,6 @@ def test_through_the_launcher_with_default_settings_and_a_compiled_model(lab, tm
         shutil.copy(hugging_face_job.__file__, folder / "job.py")
         host = lab and lab.hosts[index]
         machines.append(start_command(command, env=member_env(index, 2, code), cwd=folder, host=host))
-    assert [machine.wait(230) for machine in machines] == [0, 0]
+    assert [machine.wait() for machine in machines] == [0, 0]
     assert all("2 processes, compiled" in machine.output for machine in machines)
     assert len({(tmp_path / name / "final/model.safetensors").read_bytes() for name in "01"}) == 1

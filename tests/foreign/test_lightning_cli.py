@@ -92,5 +92,5 @@ def test_a_script_that_imports_nothing_of_ours(lab, tmp_path):
         (folder := tmp_path / str(index)).mkdir()
         host = lab and lab.hosts[index]
         machines.append(start_command(command, env=member_env(index, 2, code), cwd=folder, host=host))
-    assert [machine.wait(200) for machine in machines] == [0, 0]
+    assert [machine.wait() for machine in machines] == [0, 0]
     assert_one_model([torch.load(tmp_path / name / CHECKPOINT)["state_dict"] for name in "01"])

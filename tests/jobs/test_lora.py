@@ -39,7 +39,6 @@ def fine_tune(index, project):
     lora.main()
 
 
-@pytest.mark.timeout(500)
 @pytest.mark.parametrize("model", ["small", pytest.param(GPT2, marks=pytest.mark.slow)])
 def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_served(tmp_path, code, model):
     (project := tmp_path / "project").mkdir()
@@ -63,7 +62,7 @@ def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_serv
     options = ["--adapter", "adapter", "--code", code, "-n", 2, "--parallel", "pipeline", "--port", 0]
     server = macfleet("serve", model, *options, cwd=project)
     expected = greedy(base, "def parse(", 12, project / "adapter")
-    url = re.search(r"at (http\S+/v1)", server.wait_for_output("Ctrl-C ends that.", 200))[1]
+    url = re.search(r"at (http\S+/v1)", server.wait_for_output("Ctrl-C ends that."))[1]
     with client_for(url) as client:
         assert complete(client, model, "def parse(") == expected != greedy(base, "def parse(", 12)
     assert [len(each["parts"]) for each in status_with("models", code)] == [2]

@@ -35,7 +35,7 @@ def test_an_ordinary_script_trains_on_three_hosts_given_only_the_code_and_the_co
         for index, host in enumerate(lab.hosts):
             (folder := tmp_path / str(index)).mkdir()
             machines.append(start_command([sys.executable, DIGITS], env=env, cwd=folder, host=host))
-        assert [machine.wait(220) for machine in machines] == [0, 0, 0]
+        assert [machine.wait() for machine in machines] == [0, 0, 0]
     assert len({re.search(r"sha256: (\w+)", machine.output)[1] for machine in machines}) == 1
     assert float(re.search(r"held-out accuracy: (\S+)", machines[0].output)[1]) > 0.95
     assert plans(machines[0].output)[-1].startswith("2bit")

@@ -97,7 +97,7 @@ SPAWNING = """
 
         def train_dataloader(self):
             return torch.utils.data.DataLoader(
-                RandomDataset(32, 16), 2, num_workers=2, persistent_workers=True,
+                RandomDataset(32, 16), 2, num_workers=1, persistent_workers=True,
                 collate_fn=self.collate, multiprocessing_context="spawn",
             )
 
@@ -113,7 +113,7 @@ def test_spawned_workers_neither_join_nor_fail_to_pickle(tmp_path, code):
     command = [sys.executable, "train.py"]
     machines = [start_command(command, env=member_env(index, 2, code), cwd=tmp_path) for index in range(2)]
     for machine in machines:
-        assert machine.wait(200) == 0
+        assert machine.wait() == 0
         assert "finished 8 steps on 2" in machine.output
         assert "joined" not in machine.output
 

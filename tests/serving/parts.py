@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from lightning_fleet.jobs.lobby import Lobby
 from lightning_fleet.serving.options import VARIABLE, Choice, Options
 from lightning_fleet.settings import Settings
-from lightning_fleet.testing import fresh_code, start
+from lightning_fleet.testing import PATIENCE, fresh_code, start
 from tests.serving.machine import HOLD, serve_here
 
 PROMPT = "The capital of France is"
@@ -82,7 +82,7 @@ def complete(client, model, prompt=PROMPT, tokens=12, **more):
 
 
 def client_for(url, key="none"):
-    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=200)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE)
 
 
 class Fleet(contextlib.ExitStack):

@@ -13,7 +13,6 @@ LONG = "So many words, and more than one chunk of them. " * 7
 
 
 @pytest.mark.lab
-@pytest.mark.timeout(500)
 @pytest.mark.parametrize("hosts", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_pipeline_of_real_models_equals_transformers(tmp_path, hosts):
     expected = greedy(downloaded(GPT2), PROMPT, 12), greedy(downloaded(SMOL), CHAT, 12)
@@ -87,7 +86,6 @@ def by_mlx_lm(folder, prompt, tokens):
 
 
 @pytest.mark.lab
-@pytest.mark.timeout(500)
 @pytest.mark.parametrize(
     ("parallel", "name"),
     [("pipeline", None), ("tensor", None), pytest.param("pipeline", SMOL, marks=pytest.mark.slow)],
