@@ -7,6 +7,7 @@ the same view, and the journal decides whose state counts.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from itertools import combinations
@@ -53,6 +54,7 @@ class Membership:
         self._shortfall: tuple[View, frozenset[PeerId]] | None = None
         self._astray_since: dict[PeerId, float] = {}
         self._early_since: dict[PeerId, float] = {}
+        self._left_behind_at = -math.inf
         self._last_newcomer = now
         self._next_heartbeat = now
         self._announced: object = None
@@ -185,6 +187,10 @@ class Membership:
         ]
         members = self._connected(willing + unaware)
         members = tuple(peer for peer in members if peer in ours or not self._is_early(peer, members, now))
+        if any(moved[peer] >= self._view_number for peer in current if peer in moved):
+            self.view, self._left_behind_at = None, now
+        if now - self._left_behind_at < _ASTRAY_AFTER and set(moved).intersection(candidates) - set(members):
+            return  # they are on their way back, and a view without them would start a second history
         heartbeats = [self.peers[peer] for peer in members[1:]]
         outbid = any(
             beat.follows == self.me and beat.view != self.view and beat.view_number >= self._view_number

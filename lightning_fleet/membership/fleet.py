@@ -153,6 +153,10 @@ class Fleet:
         with self._changed:
             return self._changed.wait_for(condition, timeout)
 
+    def await_news(self) -> None:
+        """After standing still, learn first whether the view has ended, or we might commit in it alone."""
+        self.wait_for(lambda: not self._state.liveness.is_waking(time.monotonic()), _LINGER_SECONDS)
+
     def view_channel(self) -> tuple[View, Channel] | None:
         """The current view with its channel, which raises `ViewEnded` once there is another."""
         return self._view_channel

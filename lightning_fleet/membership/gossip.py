@@ -14,6 +14,8 @@ DEAD_AFTER = 3.0  # nobody has heard it
 CUT_AFTER = 4.5  # others hear it, but we do not
 _WITNESSES = 3
 _OWN_PAUSE = 1.0
+_NEWS_SECONDS = 2 * HEARTBEAT_SECONDS
+_MISSED_AFTER = DEAD_AFTER - _NEWS_SECONDS  # our last heartbeat left some time before the pause
 
 
 class Liveness:
@@ -21,16 +23,23 @@ class Liveness:
         self._heard: dict[PeerId, float] = {}
         self._vouched: dict[PeerId, float] = {}
         self._now: float | None = None
+        self._woke_at = -math.inf
         self._probes_sent = 0
 
     def advance(self, now: float) -> None:
         """Silence while this process stood still (frozen, or starved of the GIL) is nobody's fault."""
-        gap = 0.0 if self._now is None else now - self._now
+        gap = self._gap(now)
+        if gap > _MISSED_AFTER:
+            self._woke_at = now
         if gap > _OWN_PAUSE:
             for times in (self._heard, self._vouched):
                 for peer in times:
                     times[peer] += gap
         self._now = now
+
+    def is_waking(self, now: float) -> bool:
+        """Whether the others may have given us up during a pause, and their word of it is still unread."""
+        return self._gap(now) > _MISSED_AFTER or now - self._woke_at < _NEWS_SECONDS
 
     def heard(self, peer: PeerId, now: float) -> None:
         self._heard[peer] = now
@@ -67,3 +76,6 @@ class Liveness:
     def answer(self, probe: Probe, now: float) -> Vouch | None:
         silence = self.silence(probe.target, now)
         return Vouch(probe.target, silence) if silence < PROBE_AFTER else None
+
+    def _gap(self, now: float) -> float:
+        return 0.0 if self._now is None else now - self._now

@@ -184,6 +184,7 @@ class Rounds:
 
     def _committed(self, attempt: Callable[[Group], Entry]) -> Entry:
         while True:
+            self.fleet.await_news()
             if self._group is None or self._group.channel.closed:
                 self.is_between_views = True
                 self._group, missed = self._open_view()

@@ -1,5 +1,6 @@
 """What every adapter must do, across the hosts of a lab."""
 
+import ctypes
 import os
 import signal
 import time
@@ -126,6 +127,33 @@ def test_one_of_two_survives_a_frozen_partner_which_then_replays(tmp_path):
         (tmp_path / "mended").touch()
         states, _ = zip(*results(machines), strict=True)
     assert_one_model(states)
+
+
+def stand_still_before_a_round(index, sleeper, returned):
+    """The other's note is here already, so the round could be completed at once on waking."""
+
+    def on_batch(step, indices):
+        rounds = connect(Settings.resolve())
+        if step == 5:
+            assert rounds.fleet.wait_for(rounds.fleet._others_have_caught_up, 60)
+            if index == sleeper:
+                time.sleep(1)
+                ctypes.PyDLL(None).sleep(5)  # with the GIL, as an import or a garbage collection may
+            rounds.exchange("a barrier")
+        if step >= 5 and not returned.exists():
+            time.sleep(0.1 * len(indices))
+
+    return ADAPTERS["Fabric"](Job(samples=960, seed=index, on_batch=on_batch))
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("sleeper", [0, 1])
+def test_one_of_two_that_stood_still_commits_nothing_by_itself_and_so_returns(sleeper, tmp_path):
+    env, returned = EXACT | {"MACFLEET_BALANCE": "off"}, tmp_path / "returned"
+    with start_fleet(stand_still_before_a_round, 2, sleeper, returned, env=env) as machines:
+        machines[sleeper].wait_for_output("Going on with 2 machines")
+        returned.touch()
+        assert_one_model(results(machines))
 
 
 @pytest.mark.lab

@@ -86,8 +86,27 @@ def test_a_returning_leader_takes_the_others_in_together_whichever_link_comes_ba
         back_at = {link: chance.randrange(12) for link in permutations("abc", 2)}
         for tick in range(60):
             room.stalled = {link for link, when in back_at.items() if tick < when}
-            assert room.run(TICK).view_of("a") in ("a", "abc")
+            assert room.run(TICK).view_of("a") in (None if was_frozen else "a", "abc")
         assert room.view_of("abc") == "abc"
+
+
+@pytest.mark.parametrize("sleeper", "ab")
+def test_one_of_two_that_wakes_never_goes_on_alone(sleeper):
+    room = formed("ab")
+    room.stalled, frozen = between("a", "b"), room.members.pop(sleeper)
+    room.run(6).members[sleeper] = frozen
+    room.stalled = set()
+    assert {room.run(TICK).view_of(sleeper) for _ in range(20)} == {None, "ab"}
+    assert room.view_of("ab") == "ab"
+
+
+def test_a_leader_that_wakes_unheard_goes_on_alone_in_the_end():
+    room = formed("ab")
+    room.stalled, frozen = between("a", "b"), room.members.pop("a")
+    room.run(6).members["a"] = frozen
+    room.stalled = one_way("a", "b")
+    assert room.run(1).view_of("a") is None
+    assert room.run(2).view_of("a") == "a"
 
 
 def test_guests_start_nothing_until_the_founder_comes():

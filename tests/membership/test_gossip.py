@@ -19,6 +19,16 @@ def test_a_peer_is_given_up_after_silence_and_comes_back_with_one_heartbeat():
     assert liveness.reachable(60) == {"a"}
 
 
+@pytest.mark.parametrize(("pause", "is_waking"), [(2, False), (DEAD_AFTER - 0.25, True), (60, True)])
+def test_a_pause_that_the_others_may_have_noticed_leaves_time_for_their_news(pause, is_waking):
+    liveness = Liveness()
+    liveness.advance(0)
+    assert liveness.is_waking(pause) == is_waking  # before the network's thread has run again
+    liveness.advance(pause)
+    assert liveness.is_waking(pause + 0.4) == is_waking
+    assert not liveness.is_waking(pause + 0.6)
+
+
 def test_the_word_of_a_witness_buys_time_but_not_for_ever():
     liveness = having_heard(a=0)
     liveness.vouched(Vouch("a", seconds_ago=0.1), CUT_AFTER - 1)
