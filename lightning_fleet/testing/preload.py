@@ -1,6 +1,7 @@
 """Imported once by the fork server, which saves every child several seconds."""
 
 import contextlib
+import gc
 import importlib
 import sys
 
@@ -27,3 +28,6 @@ for _name in [name for name in sys.modules if name.partition(".")[0] == "acceler
 
 # numba sets itself up when it loads its first kernel, which takes longer than the loading.
 importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+
+# Or each child's first full collection would copy the whole inherited heap, holding the GIL for seconds.
+gc.freeze()
