@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -69,20 +70,31 @@ def classify_noisy_digits(index):
         return images + 0.4 * torch.randn_like(images), digits[part].repeat(copies)
 
     train, held_out = noisy(slice(1400), 9), noisy(slice(1400, None), 9)
-    trainer(max_steps=module.STEPS).fit(module, DataLoader(TensorDataset(*train), 32, shuffle=True))
-    return module.training_step(held_out).item()
+    probed, stock = [], probe.measure
+
+    def measure(rounds, values):
+        before = rounds.fleet.mesh.bytes_sent
+        network = stock(rounds, values)
+        probed.append(rounds.fleet.mesh.bytes_sent - before)
+        return network
+
+    with mock.patch.object(probe, "measure", measure):
+        trainer(max_steps=module.STEPS).fit(module, DataLoader(TensorDataset(*train), 32, shuffle=True))
+    return module.training_step(held_out).item(), sum(probed)
 
 
 def test_2bit_sends_a_thirteenth_of_a_float32_ring_for_the_same_held_out_loss():
-    sent, losses = {}, {}
+    sent, probed, losses = {}, {}, {}
     for compression in ("none", "2bit"):
         env = {"MACFLEET_COMPRESSION": compression, "MACFLEET_BALANCE": "off"}
-        with Lab(3, mbit=100 if compression == "2bit" else None, shared=compression == "2bit") as lab:
-            losses[compression] = run_fleet(classify_noisy_digits, 3, lab=lab, env=env)[0]
+        with Lab(3, mbit=40 if compression == "2bit" else None, shared=compression == "2bit") as lab:
+            outcomes = run_fleet(classify_noisy_digits, 3, lab=lab, env=env)
+            losses[compression], probed[compression] = outcomes[0][0], sum(count for _, count in outcomes)
             sent[compression] = sum(host.bytes_sent for host in lab.hosts)
     ring = Classifier.STEPS * 2 * (3 - 1) * 4 * sum(each.numel() for each in Classifier().parameters())
-    print(f"ring {ring}, sent {sent}, held-out losses {losses}")
-    assert sent["none"] == pytest.approx(ring, rel=0.05)
+    print(f"ring {ring}, sent {sent}, of which probes {probed}, held-out losses {losses}")
+    # On an uncapped link, measuring the network takes as many bytes as several steps, and a varying number.
+    assert sent["none"] - probed["none"] == pytest.approx(ring, rel=0.02)
     assert sent["2bit"] <= ring / 13
     assert losses["2bit"] == pytest.approx(losses["none"], rel=0.01)
     assert losses["none"] < 1
