@@ -1,6 +1,7 @@
 """Rules for the whole suite: loopback only, repeatable examples, and no process left behind."""
 
 import functools
+import gc
 import os
 import socket
 import sys
@@ -42,6 +43,10 @@ def pytest_configure(config):
     search_path = [str(Path(network_guard.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     network_guard.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection over all these libraries would silence a test's machines for seconds
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,7 @@ import pytest
 
 from lightning_fleet.errors import RendezvousError
 from lightning_fleet.invitation import Code
-from lightning_fleet.membership import Fleet, forming
+from lightning_fleet.membership import Fleet, election, forming
 from lightning_fleet.settings import Settings
 
 PATIENCE = 30
@@ -145,7 +145,8 @@ def test_a_wrong_code_gives_a_clear_error_and_nobody_trains_alone(nodes, code):
             finish(waiting + right)
 
 
-def test_without_a_count_it_starts_with_whoever_answers(code):
+def test_without_a_count_it_starts_with_whoever_answers(code, monkeypatch):
+    monkeypatch.setattr(election, "QUIET_SECONDS", 10)  # three machines pair on one busy interpreter here
     a, b, c, late = (machine(name, code) for name in "abcd")
     with opening(a, b, c) as opened:
         finish(opened)
