@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import signal
 import sys
+from types import FrameType
 from typing import Any
 
 import click
 
 from lightning_fleet.console import fleet_commands, job_commands, machine_commands
 from lightning_fleet.console.serve_command import serve
+from lightning_fleet.interrupts import put_off
 from lightning_fleet.jobs.program import program
 from lightning_fleet.terminal import show_messages
 
@@ -20,8 +22,9 @@ class _Terminated(KeyboardInterrupt):
     """It cleans up as Ctrl-C does. Its argument is the signal, which a job's process may not have had."""
 
 
-def _terminate(number: int, frame: object) -> None:
-    raise _Terminated(number)
+def _terminate(number: int, frame: FrameType | None) -> None:
+    if not put_off(number, frame):
+        raise _Terminated(number)
 
 
 class _Commands(click.Group):

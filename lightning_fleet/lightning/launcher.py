@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_fleet.errors import PeerError, UnsupportedError
+from lightning_fleet.interrupts import put_off
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.checkpoints import Checkpoints
 from lightning_fleet.lightning.fit import Fit
@@ -81,10 +83,11 @@ class Call:
         if self.fit is not None:
             self.fit.resume(self._trainer._checkpoint_connector._loaded_checkpoint)
 
-    def _on_sigterm(self, stock: object, signal_number: int, frame: object) -> None:
+    def _on_sigterm(self, stock: object, signal_number: int, frame: FrameType | None) -> None:
         """Lightning's handler would broadcast from inside the signal. This machine alone stops."""
         self._trainer._signal_connector.received_sigterm = True
-        if self.rounds.is_between_views or self.rounds.fleet.is_standing_by:  # its step may never end
+        may_never_finish_its_step = self.rounds.is_between_views or self.rounds.fleet.is_standing_by
+        if may_never_finish_its_step and not put_off(signal_number, frame):
             raise self._exceptions.SIGTERMException
 
 

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection
 
 from lightning_fleet.errors import FleetError, RendezvousError
+from lightning_fleet.interrupts import guard_ctrl_c
 from lightning_fleet.invitation import Code
 from lightning_fleet.net.channel import Channel, Mailroom, fresh
 from lightning_fleet.net.discovery import Discovery
@@ -69,6 +70,7 @@ class Mesh:
                 raise FleetError("A mesh can be started only once. Make a new one.")
             interfaces, thread, problems = self._interfaces, self._thread, self._problems
             allow_open_files(_OPEN_FILES)
+            guard_ctrl_c()
             interfaces.refresh()
             listeners = Listeners(self._settings.port, interfaces, thread, problems, self._answer)
             self.port = listeners.port

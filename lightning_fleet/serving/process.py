@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import time
+from types import FrameType
 
 import msgspec
 import transformers
@@ -15,6 +16,7 @@ from huggingface_hub.utils.tqdm import enable_progress_bars
 from lightning_fleet import web_server
 from lightning_fleet.errors import PeerError
 from lightning_fleet.host.awake import stay_awake
+from lightning_fleet.interrupts import put_off
 from lightning_fleet.jobs.lobby import Lobby
 from lightning_fleet.jobs.program import program
 from lightning_fleet.membership.presence import Service
@@ -52,9 +54,11 @@ def main() -> None:
             _lead(lobby, member, msgspec.json.decode(given, type=Options))
 
 
-def _interrupt_once(*_: object) -> None:
-    for number in _ENDINGS:
-        signal.signal(number, signal.SIG_IGN)
+def _interrupt_once(number: int, frame: FrameType | None) -> None:
+    if put_off(number, frame):
+        return
+    for ending in _ENDINGS:
+        signal.signal(ending, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.errors import MismatchError, PeerError, QuorumError
+from lightning_fleet.interrupts import guard_ctrl_c
 from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, View, ViewEnded
 from lightning_fleet.membership.handover import hand_over
 from lightning_fleet.membership.journal import NoQuorum
@@ -280,6 +281,7 @@ def connect(settings: Settings, least: int = 1) -> Rounds:
     """This process's fleet. It stays formed between jobs, so that `test` finds the machines of `fit`."""
     for rounds in _open:
         if not rounds.fleet.closed and settings.code in (None, rounds.fleet.code):
+            guard_ctrl_c()  # again: a notebook resets the handler for each cell
             return rounds
         rounds.fleet.close()
     fleet = Fleet(settings, least=least)
