@@ -79,21 +79,27 @@ def test_the_leader_may_die_anywhere(tmp_path, point):
         assert "m0 crashed or was killed" in drill.machines[1].output
 
 
-def hold_totals_from(rank, module):
-    """The other ranks never get this machine's totals, and it freezes once its own round is complete."""
+def hold_totals_from(starved, module):
+    """Those ranks never get this machine's totals, and it freezes once the rest have completed the round."""
     from lightning_fleet.collectives import Group
 
     stock = Group.send
 
     def send(group, to, tag, *parts):
-        if not (tag.endswith("/total") and to in rank):
+        if not (tag.endswith("/total") and to in starved):
             stock(group, to, tag, *parts)
+
+    def fed_ranks_have_completed():
+        fed = (peer for rank, peer in enumerate(rounds.members) if rank not in starved and peer != rounds.me)
+        return all(rounds.fleet._state.peers[peer].progress >= rounds.journal.position.rounds for peer in fed)
 
     def freeze():
         Group.send = stock
         del meter.count_step
+        assert rounds.fleet.wait_for(fed_ranks_have_completed, 60)  # sending only queues
         os.kill(os.getpid(), signal.SIGSTOP)
 
+    rounds = module.trainer.strategy.call.rounds
     meter = module.trainer.strategy.call.fit.learner.pilot.meter
     Group.send = send
     before(meter, "count_step", freeze)
