@@ -5,6 +5,9 @@ PYTEST := -m pytest --numprocesses 4 --dist worksteal
 # The tests that run other people's packages through our seams.
 INTEGRATION ?= tests/adapters tests/foreign tests/jobs tests/lightning tests/pytorch tests/test_registration.py
 
+# Container images often set it, and then each of the suite's many processes compiles our source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-slow fuzz test-versions test-oldest test-newest
 
 demo: $(READY)

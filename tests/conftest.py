@@ -31,6 +31,7 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ["MACFLEET_INTERFACES"] = "loopback"
     os.environ["HF_HUB_OFFLINE"] = "1"  # tests/models.py downloads what is needed
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, on cores that other tests need
 
     folder = tempfile.TemporaryDirectory(prefix="network-guard-")
     config.add_cleanup(folder.cleanup)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import sys
+import weakref
 
 _MODULES = (
     "numpy.random",
@@ -28,6 +29,10 @@ for _name in [name for name in sys.modules if name.partition(".")[0] == "acceler
 
 # numba sets itself up when it loads its first kernel, which takes longer than the loading.
 importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+
+# Or each child would spend its exit taking torch's operator tables apart.
+for _finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    _finalizer.atexit = False
 
 # Or each child's first full collection would copy the whole inherited heap, holding the GIL for seconds.
 gc.freeze()

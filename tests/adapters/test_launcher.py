@@ -26,11 +26,7 @@ def test_the_same_line_on_two_hosts_trains_an_unchanged_script(tmp_path, code):
             (folder := tmp_path / str(index)).mkdir()
             shutil.copy(EXAMPLES / "fleet.yaml", folder)
             command = [accelerate, "launch", "--config", "fleet.yaml", script, "--epochs", 4]
-            machines.append(
-                start_command(
-                    command, env={"MACFLEET_CODE": code, "OMP_NUM_THREADS": 1}, cwd=folder, host=host
-                )
-            )
+            machines.append(start_command(command, env={"MACFLEET_CODE": code}, cwd=folder, host=host))
         assert [machine.wait() for machine in machines] == [0, 0]
     assert "Training on 2 machines" in machines[0].output
     assert len({re.search(r"sha256: (\w+)", machine.output)[1] for machine in machines}) == 1

@@ -13,8 +13,7 @@ STEADY = {"MACFLEET_COMPRESSION": "none", "MACFLEET_BALANCE": "off"}  # so that 
 
 
 def macfleet(*arguments, **options):
-    env = {"OMP_NUM_THREADS": 1, **options.pop("env", {})}
-    return start_command([sys.executable, "-m", "lightning_fleet", *arguments], env=env, **options)
+    return start_command([sys.executable, "-m", "lightning_fleet", *arguments], **options)
 
 
 def outcome(*arguments, **options):

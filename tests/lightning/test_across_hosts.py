@@ -30,7 +30,7 @@ DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
 
 def test_an_ordinary_script_trains_on_three_hosts_given_only_the_code_and_the_count(tmp_path, code):
     assert "lightning_fleet" not in DIGITS.read_text()
-    env = {"MACFLEET_CODE": code, "MACFLEET_NODES": 3, "OMP_NUM_THREADS": 1}
+    env = {"MACFLEET_CODE": code, "MACFLEET_NODES": 3}
     with Lab(3, mbit=10, shared=True) as lab:
         machines = []
         for index, host in enumerate(lab.hosts):

@@ -24,7 +24,7 @@ def run_script(name, options):
 )
 def test_an_example_learns(tmp_path, name, options, worst_loss):
     assert "lightning_fleet" not in (EXAMPLES / name).read_text()
-    process = start(run_script, name, options, cwd=tmp_path, env={"OMP_NUM_THREADS": 1})
+    process = start(run_script, name, options, cwd=tmp_path)
     process.result()
     assert float(re.search(r"^held-out loss: (\S+)$", process.output, re.MULTILINE)[1]) < worst_loss
     assert re.search(r"^sha256: [0-9a-f]{64}$", process.output, re.MULTILINE)

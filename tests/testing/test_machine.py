@@ -185,7 +185,8 @@ def describe_member(index, greeting):
     return (index, greeting, torch.get_num_threads()), settings, Path.cwd(), draws
 
 
-def test_members_share_a_code_and_nothing_else(tmp_path):
+def test_members_share_a_code_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
     first, second = run_fleet(describe_member, 2, "hello", folder=tmp_path)
     assert (first[0], second[0]) == ((0, "hello", 1), (1, "hello", 1))
     assert second[1] == {
@@ -196,6 +197,11 @@ def test_members_share_a_code_and_nothing_else(tmp_path):
     }
     assert (first[2], second[2]) == (tmp_path / "m0", tmp_path / "m1")
     assert all(mine != theirs for mine, theirs in zip(first[3], second[3], strict=True))
+
+
+def test_preloaded_torch_takes_the_threads_that_the_environment_asks_for():
+    (_, _, threads), *_ = start(describe_member, 0, "", env={"OMP_NUM_THREADS": 2}).result()
+    assert threads == 2
 
 
 def second_fails(index, seconds):
