@@ -21,6 +21,7 @@ from lightning_fleet import UnsupportedError
 from lightning_fleet.registration import ACCELERATE_MARKER
 from lightning_fleet.testing import results, run_fleet, start, start_fleet
 from tests.lightning.parts import EXACT, assert_one_model, dataset, loader
+from tests.reliability.staging import let_the_others_finish_the_round
 
 LAUNCHED = EXACT | {ACCELERATE_MARKER: "true"}
 
@@ -152,6 +153,7 @@ def track(index):
     schedule = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1000))
     for number, batch in enumerate(data):
         if (index, number) == (0, 4):
+            let_the_others_finish_the_round()
             os.kill(os.getpid(), signal.SIGKILL)
         step(accelerator, model, optimizer, batch)
         schedule.step()

@@ -18,6 +18,7 @@ from lightning_fleet.testing import Lab, member_env, results, run_fleet, start, 
 from lightning_fleet.training.meter import Meter
 from lightning_fleet.training.rounds import connect
 from tests.lightning.parts import EXACT, assert_one_model
+from tests.reliability.staging import let_the_others_finish_the_round
 
 OWN_LOOPS = ["Accelerate", "Fabric", pytest.param("MLXFleet", marks=pytest.mark.mlx)]
 NAMES = [*OWN_LOOPS, pytest.param("MLXModule", marks=pytest.mark.mlx)]
@@ -67,8 +68,7 @@ def suffer(index, name, fault, mended=None):
     def on_batch(step, indices):
         if (index, step) == (0, 5):
             if mended:  # there is no way back from a round that only this machine completed
-                fleet = connect(Settings.resolve()).fleet
-                assert fleet.wait_for(fleet._others_have_caught_up, 60)
+                let_the_others_finish_the_round()
             print("struck", flush=True)
             if fault:
                 os.kill(os.getpid(), fault)
@@ -135,7 +135,7 @@ def stand_still_before_a_round(index, sleeper, returned):
     def on_batch(step, indices):
         rounds = connect(Settings.resolve())
         if step == 5:
-            assert rounds.fleet.wait_for(rounds.fleet._others_have_caught_up, 60)
+            let_the_others_finish_the_round()
             if index == sleeper:
                 time.sleep(1)
                 ctypes.PyDLL(None).sleep(5)  # with the GIL, as an import or a garbage collection may

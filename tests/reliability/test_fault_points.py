@@ -17,6 +17,7 @@ from lightning_fleet.training.averaging import Reduction
 from lightning_fleet.training.rounds import Rounds
 from tests.lightning.parts import assert_one_model
 from tests.reliability.outcome import EXACT, assert_sound
+from tests.reliability.staging import let_the_others_finish_the_round
 
 pytestmark = pytest.mark.posix
 
@@ -89,17 +90,12 @@ def hold_totals_from(starved, module):
         if not (tag.endswith("/total") and to in starved):
             stock(group, to, tag, *parts)
 
-    def fed_ranks_have_completed():
-        fed = (peer for rank, peer in enumerate(rounds.members) if rank not in starved and peer != rounds.me)
-        return all(rounds.fleet._state.peers[peer].progress >= rounds.journal.position.rounds for peer in fed)
-
     def freeze():
         Group.send = stock
         del meter.count_step
-        assert rounds.fleet.wait_for(fed_ranks_have_completed, 60)  # sending only queues
+        let_the_others_finish_the_round(but=starved)
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    rounds = module.trainer.strategy.call.rounds
     meter = module.trainer.strategy.call.fit.learner.pilot.meter
     Group.send = send
     before(meter, "count_step", freeze)
