@@ -1,6 +1,10 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.ready
+# Ours alone: the README's .venv, like any other environment, is the user's.
+ENV := .venv-dev
+BIN := $(ENV)/bin
+READY := $(ENV)/.ready
+# Python compiles the modules that are imported, which are a small part of those installed.
+INSTALL := -m pip install --quiet --no-compile
 PYTEST := -m pytest --numprocesses 4 --dist worksteal
 # The tests that run other people's packages through our seams.
 INTEGRATION ?= tests/adapters tests/foreign tests/jobs tests/lightning tests/pytorch tests/test_registration.py
@@ -32,13 +36,14 @@ test-versions: test-oldest test-newest
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	sed '1,/^\[project]/d' pyproject.toml | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' >.venv-oldest/floors.txt
-	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/floors.txt --editable ".[dev]"
+	sed '1,/^\[project]/d' pyproject.toml | grep -oE '"[A-Za-z0-9_-]+(\[[a-z]+\])?>=[^"]+' \
+		| sed -E 's/"//; s/(\[[a-z]+\])?>=([0-9.]+)[^;]*/==\2/' >.venv-oldest/floors.txt
+	.venv-oldest/bin/python $(INSTALL) --constraint .venv-oldest/floors.txt --editable ".[dev]"
 	$(call integration,.venv-oldest)
 
 test-newest:
 	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[dev]"
+	.venv-newest/bin/python $(INSTALL) --upgrade --upgrade-strategy eager --editable ".[dev]"
 	$(call integration,.venv-newest)
 
 define integration
@@ -47,6 +52,6 @@ define integration
 endef
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PYTHON) -m venv $(ENV)
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
 	touch $@
