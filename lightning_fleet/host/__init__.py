@@ -4,6 +4,7 @@ from lightning_fleet.host.facts import Cable, Condition, Hardware, Interface, In
 from lightning_fleet.host.judgement import Concern, concerns, health
 from lightning_fleet.host.monitor import Monitor
 from lightning_fleet.host.probes import (
+    available_memory,
     read_condition,
     read_hardware,
     read_interfaces,
@@ -20,6 +21,7 @@ __all__ = [
     "InterfaceKind",
     "Monitor",
     "Rdma",
+    "available_memory",
     "concerns",
     "health",
     "read_condition",

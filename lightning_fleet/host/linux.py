@@ -25,11 +25,22 @@ def read_hardware() -> Hardware:
 def read_condition() -> Condition:
     levels = map(_read_zone, ROOT.glob("sys/class/thermal/thermal_zone*"))
     return replace(
-        _read_battery(),
+        read_battery(),
         thermal_level=max((level for level in levels if level is not None), default=None),
         low_power=parse_low_power(text_of(ROOT / "sys/firmware/acpi/platform_profile")),
         memory_pressure=parse_memory_pressure(text_of(ROOT / "proc/pressure/memory")),
     )
+
+
+def available_in_container() -> int | None:
+    """The bytes left under the control group's limit, which /proc/meminfo knows nothing of."""
+    group = ROOT / "sys/fs/cgroup"
+    limit, used = number(text_of(group / "memory.max")), number(text_of(group / "memory.current"))
+    if limit is None or used is None:
+        return None
+    stat = text_of(group / "memory.stat")
+    cache = sum(number(field(rf"^{kind}_file (\d+)$", stat)) or 0 for kind in ("active", "inactive"))
+    return max(0, limit - used + cache)
 
 
 def read_interfaces() -> dict[str, Interface] | None:
@@ -63,7 +74,7 @@ def _read_zone(zone: Path) -> int | None:
     return thermal_level(number(text_of(zone / "temp")), trips)
 
 
-def _read_battery() -> Condition:
+def read_battery() -> Condition:
     # Not psutil, which takes a wireless mouse's battery for the machine's.
     supplies = ROOT / "sys/class/power_supply"
     batteries = [

@@ -6,29 +6,27 @@ import psutil
 
 from lightning_fleet.host.facts import Condition
 
-_UNREADABLE = (OSError, RuntimeError, psutil.Error)
+FAILURES = (OSError, RuntimeError, psutil.Error)
 
 
 def cpu_cores() -> int | None:
     try:
         return psutil.cpu_count(logical=False)
-    except _UNREADABLE:
+    except FAILURES:
         return None
 
 
-def memory() -> tuple[int | None, int | None]:
-    """Total and available bytes."""
+def total_memory() -> int | None:
     try:
-        reading = psutil.virtual_memory()
-    except _UNREADABLE:
-        return None, None
-    return reading.total, reading.available
+        return psutil.virtual_memory().total
+    except FAILURES:
+        return None
 
 
 def battery() -> Condition:
     try:
         reading = psutil.sensors_battery()
-    except _UNREADABLE:
+    except FAILURES:
         return Condition()
     if reading is None:
         return Condition(on_battery=False)

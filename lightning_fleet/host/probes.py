@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 
+import psutil
 from msgspec.structs import replace
 
 from lightning_fleet.host import linux, macos, macos_links, portable, windows
@@ -13,8 +14,7 @@ from lightning_fleet.host.facts import Cable, Condition, Hardware, Interface, Rd
 def read_hardware() -> Hardware:
     probes = {"Darwin": macos.read_hardware, "Linux": linux.read_hardware, "Windows": windows.read_hardware}
     hardware = probes.get(platform.system(), Hardware)()
-    total, _ = portable.memory()
-    return replace(hardware, cpu_cores=portable.cpu_cores(), memory_bytes=total)
+    return replace(hardware, cpu_cores=portable.cpu_cores(), memory_bytes=portable.total_memory())
 
 
 def read_condition() -> Condition:
@@ -24,8 +24,25 @@ def read_condition() -> Condition:
         "Windows": windows.read_condition,
     }
     condition = probes.get(platform.system(), Condition)()
-    _, available = portable.memory()
-    return replace(condition, free_memory_bytes=available)
+    try:
+        return replace(condition, free_memory_bytes=available_memory())
+    except portable.FAILURES:
+        return condition
+
+
+def available_memory() -> int:
+    """The bytes that this process could still take without making the machine swap."""
+    system = platform.system()
+    if system == "Darwin" and (on_a_mac := macos.available_memory()) is not None:
+        return on_a_mac
+    available = psutil.virtual_memory().available
+    in_container = linux.available_in_container() if system == "Linux" else None
+    return available if in_container is None else min(available, in_container)
+
+
+def is_on_battery() -> bool:
+    """False where that is unknown."""
+    return bool((linux.read_battery() if platform.system() == "Linux" else portable.battery()).on_battery)
 
 
 def read_interfaces() -> dict[str, Interface] | None:

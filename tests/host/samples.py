@@ -64,3 +64,16 @@ DEVINFO = "".join(
     f"hca_id:\t{device}\n\ttransport:\t\tThunderbolt (100)\n\t\tport:\t1\n\t\t\tstate:\t\t{state}\n\n"
     for device, state in (("rdma_en2", "PORT_ACTIVE (4)"), ("rdma_en3", "PORT_DOWN (1)"))
 )
+
+VM_STAT = """Mach Virtual Memory Statistics: (page size of {page} bytes)
+Pages free:                               {free}.
+Pages active:                            500000.
+Pages inactive:                          250000.
+Pages speculative:                         3664.
+Pages wired down:                        147456.
+Pages purgeable:                          {purgeable}.
+"Translation faults":                2372711040.
+File-backed pages:                       {files}.
+Anonymous pages:                         {anonymous}.
+Pages stored in compressor:              400000.
+Pages occupied by compressor:            {compressor}."""

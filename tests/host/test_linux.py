@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from lightning_fleet import host
@@ -77,3 +80,11 @@ def test_cables_and_rdma(write):
     write(f"{devices}/0-3", uevent="DEVTYPE=thunderbolt_device", unique_id="dock")
     assert host.read_thunderbolt() == [Cable("own", "peer", "A [2J", "thunderbolt0")]
     assert host.read_rdma().ready is False
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(4000, 1700), (90_000, 9000), ("max", 9000)])
+def test_a_containers_limit_bounds_the_available_memory(write, monkeypatch, limit, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    stat = "anon 2300\ninactive_file 500\nactive_file 200"
+    write("sys/fs/cgroup", **{"memory.max": limit, "memory.current": 3000, "memory.stat": stat})
+    assert host.available_memory() == expected

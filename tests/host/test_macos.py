@@ -160,3 +160,44 @@ def test_system_folders_are_searched_when_path_lacks_them(mac, monkeypatch):
     monkeypatch.setenv("PATH", str(mac.folder / "elsewhere"))
     monkeypatch.setattr(sources, "SYSTEM_FOLDERS", (str(mac.folder),))
     assert host.read_hardware().chip == "Apple M4 Max"
+
+
+GIB = 1 << 30
+
+
+def vm_stat(page=16384, **gibibytes):
+    sizes = {"free": 0.25, "files": 3, "purgeable": 0.5, "anonymous": 8.5, "compressor": 2} | gibibytes
+    return samples.VM_STAT.format(page=page, **{name: int(size * GIB / page) for name, size in sizes.items()})
+
+
+@pytest.mark.parametrize(
+    ("text", "pressure", "own", "expected"),
+    [
+        (vm_stat(), 0, 0, 7.75),
+        (vm_stat(page=4096), 0, 0, 7.75),
+        (vm_stat(), 0, 6, 4.75),
+        (vm_stat(), 0, 9, 3.75),
+        (vm_stat(), 1, 0, 3.75),
+        (vm_stat(), None, 0, 3.75),
+        (vm_stat(files=1, anonymous=5.75, compressor=6), 0, 0, 2.25),
+    ],
+    ids=[
+        "at ease",
+        "small pages",
+        "ours is not compressed",
+        "all ours",
+        "pressed",
+        "unknown",
+        "nearly pressed",
+    ],
+)
+def test_available_memory_counts_what_macos_would_drop_or_compress(text, pressure, own, expected):
+    assert macos.parse_available_memory(text, pressure, own * GIB) == expected * GIB
+
+
+def test_a_macs_budget_comes_from_vm_stat_and_else_from_psutil(mac, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=GIB))
+    mac.answer("vm_stat", {"": vm_stat()})
+    assert host.available_memory() == host.read_condition().free_memory_bytes == 3.75 * GIB
+    mac.answer("vm_stat", {"": vm_stat().replace("File-backed", "Other")})
+    assert host.available_memory() == GIB
