@@ -31,7 +31,9 @@ class Lobby:
         self.role = role
         # Another name, or the job that runs beside it would be told apart from it by an id.
         name = settings.name if role == "serving" else f"{settings.name[:50]} (macfleet)"
-        self.mesh = Mesh(self.code, dataclasses.replace(settings, name=name), self)
+        self.mesh = Mesh(
+            self.code, dataclasses.replace(settings, name=name), self, keeps_awake=role != "watching"
+        )
         self.introducer = Introducer(self.mesh)
         self._heard: dict[PeerId, tuple[float, Presence]] = {}
         self.roles_heard: set[Role] = set()

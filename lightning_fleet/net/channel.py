@@ -245,6 +245,10 @@ class Mailroom:
             self._outboxes[peer].acknowledge(count)
             self._room.notify_all()
 
+    def total_sent_count(self) -> int:
+        with self.lock:
+            return sum(outbox.count for outbox in self._outboxes.values())
+
     def sent_count(self, peer: PeerId) -> int:
         with self.lock:
             return self._outboxes[peer].count

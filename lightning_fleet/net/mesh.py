@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Callable, Collection
 
 from lightning_fleet.errors import FleetError, RendezvousError
+from lightning_fleet.host.awake import stay_awake_while
 from lightning_fleet.interrupts import guard_ctrl_c
 from lightning_fleet.invitation import Code
 from lightning_fleet.net.channel import Channel, Mailroom, fresh
@@ -28,6 +30,7 @@ from lightning_fleet.net.problems import Problems
 from lightning_fleet.net.roster import MeshListener, Roster
 from lightning_fleet.net.sockets import Stream
 from lightning_fleet.net.types import MAX_SIGNAL_BYTES, PeerId
+from lightning_fleet.net.wakefulness import Wakefulness
 from lightning_fleet.open_files import allow_open_files
 from lightning_fleet.settings import Settings
 
@@ -40,18 +43,22 @@ logger = logging.getLogger("lightning_fleet")
 class Mesh:
     """Links to every process that has the code, kept up by one daemon thread.
 
-    If code on that thread fails, the mesh stops and its methods and channels raise the reason.
+    If code on that thread fails, the mesh stops and its methods and channels raise the reason. While it
+    runs it holds off idle sleep, as `Wakefulness` says, unless `keeps_awake` is false.
     """
 
     _roster: Roster
 
-    def __init__(self, code: Code, settings: Settings, listener: MeshListener) -> None:
+    def __init__(
+        self, code: Code, settings: Settings, listener: MeshListener, *, keeps_awake: bool = True
+    ) -> None:
         self._identity = Identity()
         self.me: PeerId = self._identity.peer
         self.port = 0
         self._code = code
         self._settings = settings
         self._listener = listener
+        self._keeps_awake = keeps_awake
         self._thread = LoopThread(self._fail)
         self._interfaces = Interfaces(settings.interfaces)
         self._problems = Problems(self.now)
@@ -185,8 +192,12 @@ class Mesh:
         return self._problems.sentences(only_mismatches=True)
 
     async def _run(self, listeners: Listeners, discovery: Discovery) -> None:
+        awake = contextlib.ExitStack()
         try:
             try:
+                if self._keeps_awake:
+                    wakefulness = Wakefulness(self._mailroom.total_sent_count, self.now)
+                    awake.enter_context(stay_awake_while(wakefulness.is_needed))
                 discovery.start()
                 self._thread.spawn(self._tick())
                 await self._leave.wait()
@@ -202,6 +213,7 @@ class Mesh:
         finally:
             listeners.close()
             self._roster.close()
+            awake.close()
 
     async def _tick(self) -> None:
         while True:
