@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import errno
 import platform
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from packaging.version import Version
 
 from lightning_fleet import host
 from lightning_fleet.console import words
 from lightning_fleet.host.firewall import read_firewall
 from lightning_fleet.host.sources import find, output_of
 from lightning_fleet.membership.presence import Wiring
+from lightning_fleet.net import permission
 from lightning_fleet.net.interfaces import Interfaces
 from lightning_fleet.net.problems import DENIED
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import listing, printable
 
-_MDNS = ("224.0.0.251", 5353)
-_EMPTY_QUERY = bytes(12)
+_FIRST_SOUND_MPS = "2.14"  # pyproject.toml asks for it, but torch can be installed over that
 
 
 class Finding(Struct, frozen=True):
@@ -48,6 +47,9 @@ def accelerator() -> Finding:
     import torch  # slow, and needed by no other finding
 
     system, device = platform.system(), torch.accelerator.current_accelerator(check_available=True)
+    if device is not None and device.type == "mps" and Version(torch.__version__) < Version(_FIRST_SOUND_MPS):
+        text = f"PyTorch {torch.__version__} can give wrong gradients on M1 and M2, with no error."
+        return Finding("Accelerator", "problem", text, f'Run `pip install "torch>={_FIRST_SOUND_MPS}"`.')
     if device is not None:
         return Finding("Accelerator", "ok", f"PyTorch {torch.__version__} computes on {device.type}.")
     idle = f"PyTorch {torch.__version__} computes on the CPU"
@@ -84,7 +86,6 @@ def condition(now: host.Condition) -> Iterator[Finding]:
 
 
 def network(settings: Settings) -> Iterator[Finding]:
-    """The permission belongs to the app that runs Python, so only a packet from this process can test it."""
     interfaces = Interfaces(settings.interfaces)
     interfaces.refresh()
     if interfaces.only_loopback:
@@ -93,19 +94,14 @@ def network(settings: Settings) -> Iterator[Finding]:
         )
     for problem in [] if interfaces.only_loopback else interfaces.problems():
         yield Finding("Network", "problem", *problem.split(". ", 1))
-    for interface in interfaces.external:
-        try:
-            with socket.socket(type=socket.SOCK_DGRAM) as sock:
-                sock.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(interface.host))
-                sock.sendto(_EMPTY_QUERY, _MDNS)
-        except OSError as error:
-            if error.errno == errno.EHOSTUNREACH:
-                yield Finding("Local Network permission", "problem", *DENIED.split(". ", 1))
-            else:
-                fix = "Name another machine in MACFLEET_PEERS."
-                yield Finding(
-                    "Multicast", "warning", f"{interface.name} cannot send it: {error.strerror}.", fix
-                )
+    probes = {interface: permission.probe(interface) for interface in interfaces.external}
+    if permission.is_denied(probes.values()):
+        yield Finding("Local Network permission", "problem", *DENIED.split(". ", 1))
+        return
+    for interface, error in probes.items():
+        if error is not None:
+            fix = "Name another machine in MACFLEET_PEERS."
+            yield Finding("Multicast", "warning", f"{interface.name} cannot send it: {error.strerror}.", fix)
         else:
             text = f"{interface.name} ({interface.host}) may send it."
             yield Finding("Multicast", "ok", f"{text} If the network drops it, set MACFLEET_PEERS.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_fleet.net.beacon import Beacon
 from lightning_fleet.net.identity import Card
-from lightning_fleet.net.interfaces import LOOPBACK, Interfaces
+from lightning_fleet.net.interfaces import LOOPBACK, Interfaces, is_loopback, is_translator
 from lightning_fleet.net.listeners import Listeners
 from lightning_fleet.net.mdns import Mdns
 from lightning_fleet.net.problems import Problems
@@ -21,6 +21,7 @@ from lightning_fleet.settings import Endpoint, Settings
 _POLL_SECONDS = 0.5
 _ASK_SECONDS = 1.0
 _ASKS_PER_LOOKUP = 5
+_TRANSLATOR = "on an IPv6-only network every machine has that address. Give its IPv6 address."
 
 
 class Discovery:
@@ -73,9 +74,11 @@ class Discovery:
                 if hosts and not usable:
                     self._note_out_of_reach(endpoint.host)
                 for host in usable:
-                    if port:
+                    if is_translator(host):
+                        self._problems.unusable_peer(host, _TRANSLATOR)
+                    elif port:
                         self._roster.sight(None, (host, port))
-                    elif ":" in endpoint.host:
+                    elif ":" in endpoint.host and is_loopback(host):
                         self._problems.unusable_peer(host, "give its port too, as in [::1]:47100.")
                     else:
                         self._beacon.ask(host)

@@ -44,7 +44,7 @@ class Listeners:
                 "uses it, or set MACFLEET_PORT to another port (0 takes any free one)."
             ) from None
         if not interfaces.restricted:
-            with contextlib.suppress(OSError):  # IPv6 only serves `peers`, and may be switched off.
+            with contextlib.suppress(OSError):  # IPv6 may be switched off.
                 self._bind("::")
 
     def refresh(self) -> None:
@@ -67,7 +67,9 @@ class Listeners:
             sock.close()
 
     def _hosts(self) -> list[str]:
-        return [each.host for each in self._interfaces.chosen] if self._interfaces.restricted else ["0.0.0.0"]
+        if not self._interfaces.restricted:
+            return ["0.0.0.0"]
+        return [each.scoped(each.host) for each in self._interfaces.chosen]
 
     def _bind(self, host: str) -> None:
         sock = sockets.create(socket.SOCK_STREAM, host)
@@ -76,7 +78,7 @@ class Listeners:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if sock.family == socket.AF_INET6:
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-            sock.bind((host, self.port))
+            sock.bind(sockets.with_scope((host, self.port)))
             if host in (*self._hosts(), "::"):
                 sock.listen(socket.SOMAXCONN)
         except OSError:

@@ -47,15 +47,19 @@ class Mdns:
         self._resolving: set[str] = set()
 
     async def refresh(self) -> None:
-        hosts = [interface.host for interface in self._interfaces.external]
-        changed, self._hosts = hosts != self._hosts, hosts
-        if not hosts:  # The address may come back the same, but without our place in the multicast group.
+        # One family at a time: zeroconf serves both from one socket, on which macOS refuses IPv4's options.
+        external = self._interfaces.external
+        hosts = [each.host for each in external if not each.is_ipv6] or [each.host for each in external]
+        # With no address, the same one may come back, but without our place in the multicast group.
+        if not hosts or _version(hosts) is not _version(self._hosts):
             await self.close()
-        elif changed or self._thread.now - self._published_at > _REPEAT_SECONDS:
+        changed, self._hosts = hosts != self._hosts, hosts
+        if hosts and (changed or self._thread.now - self._published_at > _REPEAT_SECONDS):
             self._published_at = self._thread.now
             try:
                 await self._publish()
-            except (OSError, zeroconf.Error):  # Port 5353 may be held. The beacon covers until the retry.
+            # Port 5353 may be held, or an IPv6 address just gone. The beacon covers until the retry.
+            except (OSError, RuntimeError, zeroconf.Error):
                 await self.close()
         for name in reversed(self._peers):
             self._look_up(name)
@@ -74,7 +78,7 @@ class Mdns:
 
     async def _publish(self) -> None:
         if self._zeroconf is None:
-            self._zeroconf = AsyncZeroconf(list(self._hosts), ip_version=zeroconf.IPVersion.V4Only)
+            self._zeroconf = AsyncZeroconf(list(self._hosts), ip_version=_version(self._hosts))
         service = self._zeroconf.zeroconf
         await service.async_update_interfaces(list(self._hosts))
         self._sockets = [sockets.own(_Borrowed(reader.sock)) for reader in service.engine.readers]
@@ -118,7 +122,11 @@ class Mdns:
             return
         finally:
             self._resolving.discard(name)
-        for host in info.parsed_addresses(zeroconf.IPVersion.V4Only):
+        for host in info.parsed_addresses():
             # Anyone can announce anything, so only addresses on our own networks are dialled.
             if info.port and any(interface.is_beside(host) for interface in self._interfaces.external):
                 self._roster.sight(peer, (host, info.port))
+
+
+def _version(hosts: list[str]) -> zeroconf.IPVersion:
+    return zeroconf.IPVersion.V6Only if any(":" in host for host in hosts) else zeroconf.IPVersion.V4Only

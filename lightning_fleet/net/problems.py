@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lightning_fleet.net import permission
 from lightning_fleet.net.identity import Card
+from lightning_fleet.net.interfaces import Interface
 from lightning_fleet.net.types import Address
 
 DENIED = (
@@ -17,6 +20,7 @@ DENIED = (
 _MAX_NOTES = 16
 _PASSING_SECONDS = 10.0
 _LASTING_SECONDS = 600.0
+_PROBE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Problems:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._notes: dict[object, _Note] = {}
+        self._probed_at = -math.inf
 
     def sentences(self, *, only_mismatches: bool = False) -> list[str]:
         notes = [note for note in self._notes.values() if note.expires_at > self._clock()]
@@ -68,8 +73,14 @@ class Problems:
         )
         self._note(card.peer, sentence, _LASTING_SECONDS)
 
-    def denied(self) -> None:
-        self._note("denied", DENIED)
+    def cannot_send(self, error: OSError, interfaces: Sequence[Interface]) -> None:
+        """Blame the Local Network permission, if a probe of `interfaces` bears that out."""
+        if permission.may_be_denial(error) and self._clock() >= self._probed_at + _PROBE_SECONDS:
+            self._probed_at = self._clock()
+            if permission.is_denied([permission.probe(interface) for interface in interfaces]):
+                self._note(DENIED, DENIED)
+            else:
+                self.resolve(DENIED)
 
     def too_many_guesses(self, host: str) -> None:
         self._note(
@@ -79,11 +90,13 @@ class Problems:
         )
 
     def unreachable(self, address: Address, error: Exception) -> None:
+        if DENIED in self.sentences():
+            return
         reason = getattr(error, "strerror", None) or str(error) or "no answer"
         self._note(
             address,
-            f"Cannot connect to {address[0]} port {address[1]}: {reason}. Check that the script is running "
-            "there and that its firewall lets Python accept connections.",
+            f"Cannot connect to {address[0]} port {address[1]}: {reason}. Check that it is awake, "
+            "that the script is running there and that its firewall lets Python accept connections.",
         )
 
     def unusable_peer(self, host: str, reason: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
-import errno
 import os
 import re
 import socket
@@ -31,10 +30,6 @@ class _HasDescriptor(Protocol):
 _Owned = TypeVar("_Owned", bound=_HasDescriptor)
 _Result = TypeVar("_Result")
 _owned: weakref.WeakSet[_HasDescriptor] = weakref.WeakSet()
-
-
-class SendDenied(OSError):
-    """The system refused at once to send, as macOS does without the Local Network permission."""
 
 
 def own(sock: _Owned) -> _Owned:
@@ -76,7 +71,7 @@ def try_option(sock: socket.socket, level: int, option: int, value: int | bytes)
 
 def pin(sock: socket.socket, interface: Interface) -> None:
     """Send through `interface` whatever the routing table says, where the system allows that."""
-    if interface.is_loopback:
+    if interface.is_loopback or interface.is_ipv6:  # An IPv6 address's scope does this.
         return
     with contextlib.suppress(OSError):
         if sys.platform == "darwin":
@@ -85,23 +80,17 @@ def pin(sock: socket.socket, interface: Interface) -> None:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.name.encode())
 
 
-def is_denial(error: OSError, host: str) -> bool:
-    """A Mac gives the same error for an IPv6 address on a network that has no IPv6."""
-    return error.errno == errno.EHOSTUNREACH and ":" not in host
-
-
 async def connect(address: Address, through: Interface | None) -> socket.socket:
     sock = create(socket.SOCK_STREAM, address[0])
     try:
         if through is not None:
             pin(sock, through)
-            sock.bind((through.host, 0))
+            sock.bind(with_scope((through.scoped(through.host), 0)))
+            address = through.scoped(address[0]), address[1]
         try:
-            sock.connect(_with_scope(address))
+            sock.connect(with_scope(address))
         except BlockingIOError:
             await _ready(sock, write=True)
-        except OSError as error:
-            raise SendDenied(*error.args) if is_denial(error, address[0]) else error from None
         if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, _describe(code))
     except BaseException:
@@ -110,8 +99,8 @@ async def connect(address: Address, through: Interface | None) -> socket.socket:
     return sock
 
 
-def _with_scope(address: Address) -> Address | tuple[str, int, int, int]:
-    """`connect` ignores the interface in fe80::1%en0, and wants its number apart."""
+def with_scope(address: Address) -> Address | tuple[str, int, int, int]:
+    """Sockets ignore the interface in fe80::1%en0, and want its number apart."""
     host, _, scope = address[0].partition("%")
     if not scope:
         return address

@@ -138,7 +138,7 @@ class Switchboard:
                     await self._enter(stream, theirs, lead.address, "control")
         except WrongWords:
             leads.reject(lead, self._thread.now)
-        except (sockets.SendDenied, TooManyGuesses):
+        except TooManyGuesses:
             pass
         except (OSError, ProtocolError) as error:
             # An announcement outlives a killed process, so a refusal there is not worth a report.
@@ -152,8 +152,8 @@ class Switchboard:
         async with asyncio.timeout(GREETING_SECONDS) as deadline:
             try:
                 sock = await sockets.connect(address, route)
-            except sockets.SendDenied:
-                self._problems.denied()
+            except OSError as error:
+                self._problems.cannot_send(error, self._interfaces.external)
                 raise
             with contextlib.closing(Stream(sock, address[0])) as stream:
                 await stream.write(self._card.encode())

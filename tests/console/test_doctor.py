@@ -4,6 +4,7 @@ import socket
 from unittest import mock
 
 import pytest
+import torch
 
 from lightning_fleet import host
 from lightning_fleet.console import doctor
@@ -63,6 +64,13 @@ def test_an_idle_gpu_gets_its_install_line(monkeypatch, system, tool, translated
     monkeypatch.setattr(doctor, "find", lambda name: name == tool)
     monkeypatch.setattr(doctor, "output_of", lambda *command: translated)
     assert fix in doctor.accelerator().fix
+
+
+@pytest.mark.parametrize(("version", "level"), [("2.13.1", "problem"), ("2.14.0", "ok")])
+def test_a_torch_with_wrong_gradients_on_mps_is_a_problem(monkeypatch, version, level):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda check_available: torch.device("mps"))
+    monkeypatch.setattr(torch, "__version__", version)
+    assert doctor.accelerator().level == level
 
 
 @pytest.mark.parametrize(

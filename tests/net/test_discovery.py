@@ -8,6 +8,7 @@ import pytest
 
 from lightning_fleet.net import beacon, frames, interfaces, leads
 from lightning_fleet.net.interfaces import Interface, Interfaces
+from lightning_fleet.testing import Lab
 from tests.net.parts import Node, quiet_port, until, until_linked
 
 WIFI = Interface("en0", "192.0.2.10", ipaddress.IPv4Network("192.0.2.0/24"))
@@ -86,13 +87,30 @@ def test_loopback_only_sends_nothing_elsewhere(node):
     a.wait_for_problem("Cannot use 192.0.2.2 in MACFLEET_PEERS")
 
 
-def test_without_the_local_network_permission_the_other_side_dials(fail, node, invitation):
-    denied = Node(invitation)
-    for method in "connect", "sendto":
-        fail(method, errno.EHOSTUNREACH).append(denied)
-    with denied:
-        denied.wait_for_problem("Privacy & Security > Local Network")
-        assert node(peers=denied.address).talks_with(denied)
+@pytest.mark.lab
+def test_without_the_local_network_permission_the_other_side_dials(fail, invitation):
+    with Lab(2) as lab, contextlib.ExitStack() as stack:
+        denied = Node(invitation, interfaces="")
+        for method in "connect", "sendto":
+            fail(method, errno.EHOSTUNREACH).append(denied)
+        with lab.hosts[0].entered():
+            stack.enter_context(denied).wait_for_problem("Privacy & Security > Local Network")
+        with lab.hosts[1].entered():
+            other = Node(invitation, interfaces="", peers=f"{lab.hosts[0].address}:{denied.mesh.port}")
+            assert stack.enter_context(other).talks_with(denied)
+
+
+@pytest.mark.lab
+def test_a_sleeping_peer_is_not_taken_for_a_denied_permission(fail, invitation):
+    with Lab(2) as lab, lab.hosts[0].entered():
+        asleep = lab.hosts[1].address
+        awake = Node(invitation, interfaces="", peers=f"{asleep}:47100, {asleep}")
+        fail("connect", errno.EHOSTUNREACH).append(awake)
+        fail("sendto", errno.EHOSTUNREACH, lambda data, address: address[0] == asleep).append(awake)
+        with awake:
+            problem = awake.wait_for_problem(f"Cannot connect to {asleep}")
+            assert "is awake" in problem
+            assert awake.mesh.problems() == [problem]
 
 
 def test_announcements_are_retried_after_send_errors(fail, invitation):
@@ -152,6 +170,18 @@ def test_chosen_interfaces_are_the_only_ones_used(mac):
     assert mac("192.0.2.10", "bridge0").routes("192.0.2.77") == [WIFI]
     assert mac("en0").routes("127.0.0.1") == mac("en0").routes(CABLE.host) == []
     assert mac("Loopback").routes("192.0.2.77") == []
+
+
+def test_ipv6_is_for_interfaces_and_peers_that_have_nothing_else(monkeypatch):
+    link_local = ipaddress.IPv6Network("fe80::/64")
+    wifi, cable = Interface("en0", "fe80::a", link_local, 11), Interface("en5", "fe80::b", link_local, 12)
+    monkeypatch.setattr(interfaces, "scan", lambda: [WIFI, wifi, cable])
+    default, named = Interfaces(()), Interfaces(["en0"])
+    default.refresh()
+    named.refresh()
+    assert (default.external, named.external) == ([WIFI, cable], [WIFI])
+    assert (default.routes("fe80::c"), named.routes("fe80::c")) == ([wifi, cable], [wifi])
+    assert (named.routes("fe80::c%11"), named.routes("fe80::c%en5")) == ([wifi], [])
 
 
 def test_a_missing_interface_is_reported_with_the_choices(mac):

@@ -8,13 +8,23 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
+import ifaddr
 import psutil
 import pytest
 
 from lightning_fleet.errors import FleetError
-from lightning_fleet.net import beacon, discovery, identity, interfaces, mdns, sockets, switchboard
+from lightning_fleet.net import (
+    beacon,
+    discovery,
+    identity,
+    interfaces,
+    mdns,
+    permission,
+    sockets,
+    switchboard,
+)
 from lightning_fleet.net.identity import Card
-from lightning_fleet.net.problems import Problems
+from lightning_fleet.net.problems import DENIED, Problems
 from tests.net.parts import PATIENCE, Node, until
 from tests.net.test_discovery import CABLE, WIFI
 
@@ -90,13 +100,20 @@ def test_a_link_local_ipv6_address_keeps_its_interface(monkeypatch):
     assert sock.connect.call_args_list == [mock.call(("fe80::1", 9, 0, 11))] * 2
 
 
-@pytest.mark.parametrize(("host", "is_denied"), [("192.0.2.1", True), ("2001:db8::1", False)])
-def test_a_network_without_ipv6_is_not_taken_for_a_denied_permission(monkeypatch, host, is_denied):
-    sock = mock.Mock(**{"connect.side_effect": OSError(errno.EHOSTUNREACH, "No route to host")})
-    monkeypatch.setattr(sockets, "create", lambda *_: sock)
-    with pytest.raises(OSError, match="No route") as caught:
-        asyncio.run(sockets.connect((host, 9), None))
-    assert isinstance(caught.value, sockets.SendDenied) == is_denied
+NO_ROUTE, NOT_READY = OSError(errno.EHOSTUNREACH, "No route to host"), OSError(errno.EADDRNOTAVAIL, "no")
+
+
+@pytest.mark.parametrize(
+    ("probes", "is_denied"),
+    [([NO_ROUTE, NOT_READY], True), ([NO_ROUTE, None], False), ([NOT_READY], False), ([], False)],
+)
+def test_the_permission_is_blamed_only_if_no_probe_leaves(monkeypatch, probes, is_denied):
+    answers = iter(probes)
+    monkeypatch.setattr(permission, "probe", lambda interface: next(answers))
+    problems = Problems(lambda: 0.0)
+    for _ in range(2):  # The second would run out of probes.
+        problems.cannot_send(NO_ROUTE, [WIFI] * len(probes))
+    assert problems.sentences() == [DENIED] * is_denied
 
 
 def test_windows_errors_are_put_in_words(monkeypatch):
@@ -125,7 +142,7 @@ def test_an_address_that_is_not_ready_is_not_blamed_on_another_program(monkeypat
     problems = Problems(lambda: 0.0)
     for number, count in (errno.EADDRNOTAVAIL, 0), (errno.EADDRINUSE, 1):
         monkeypatch.setattr(beacon, "_take_seat", mock.Mock(side_effect=OSError(number, "no")))
-        beacon.Beacon(CARD, None, mock.Mock(), problems)._open(WIFI)
+        beacon.Beacon(CARD, None, mock.Mock(), problems)._open(WIFI.host, WIFI)
         assert len(problems.sentences()) == count
 
 
@@ -137,9 +154,25 @@ def test_placeholders_and_private_adapters_are_not_used_and_a_failed_scan_change
     }
     monkeypatch.setattr(psutil, "net_if_stats", mock.Mock(side_effect=[{}, RuntimeError("syscall failed")]))
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(ifaddr, "get_adapters", list)
     found = interfaces.Interfaces(())
     assert [found.refresh(), found.refresh()] == [True, False]
     assert [each.name for each in found.external] == ["Wi-Fi"]
+
+
+def test_a_mac_on_an_ipv6_only_network_is_known_by_its_link_local_address(monkeypatch):
+    translator = SimpleNamespace(family=socket.AF_INET, address="192.0.0.2", netmask="255.255.255.255")
+    hosts = {"lo0": ["::1", "fe80::1"], "en0": ["fe80::a", "2001:db8::a"], "awdl0": ["fe80::b"]}
+    adapters = [
+        ifaddr.Adapter(name, name, [ifaddr.IP((host, 0, index), 64, name) for host in hosts[name]], index)
+        for index, name in enumerate(hosts, 1)
+    ]
+    monkeypatch.setattr(psutil, "net_if_stats", dict)
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"en0": [translator]})
+    monkeypatch.setattr(ifaddr, "get_adapters", lambda: adapters)
+    found = interfaces.Interfaces(())
+    found.refresh()
+    assert [each.scoped(each.host) for each in found.external] == ["fe80::a%2"]
 
 
 @pytest.fixture
