@@ -14,8 +14,10 @@ import psutil
 # Tunnels, Apple's peer-to-peer radios, and the private sides of virtual machines and containers.
 _NOT_SENSIBLE = re.compile(
     r"(gif|stf|anpi|ap|awdl|llw|p2p|XHC|vmnet|vboxnet|utun|tun|docker|virbr)\d+|bridge\d{3}|br-[0-9a-f]{12}"
-    r"|veth[0-9a-f]+|vnet\d+|vEthernet \((WSL.*|Default Switch|nat)\)|VMware Network Adapter VMnet\d+"
+    r"|vEthernet \((WSL.*|Default Switch|nat)\)|VMware Network Adapter VMnet\d+"
 )
+# Link-local IPv6 leads to no laptop on a Mac's loopback, or on the ports of containers and VMs.
+_NO_LINK = re.compile(r"lo0|veth[0-9a-f]{7,8}|vnet\d+")
 _LOOPBACK_NAMES = ("loopback", "lo", "lo0", "localhost", "127.0.0.1")
 # On an IPv6-only network every machine gives its translator the same address here (RFC 7335).
 _TRANSLATORS = ipaddress.IPv4Network("192.0.0.0/29")
@@ -86,7 +88,7 @@ def _scan_ipv6() -> list[Interface]:
         for adapter in ifaddr.get_adapters()
         for entry in adapter.ips
         if isinstance(entry.ip, tuple) and ipaddress.ip_address(entry.ip[0]) in _LINK_LOCAL_IPV6
-        if entry.nice_name not in _LOOPBACK_NAMES  # a Mac's lo0 has fe80::1
+        if not _NO_LINK.fullmatch(entry.nice_name)
     ]
 
 
