@@ -12,12 +12,14 @@ INTEGRATION ?= tests/adapters tests/foreign tests/jobs tests/lightning tests/pyt
 # Container images often set it, and then each of the suite's many processes compiles our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow fuzz test-versions test-oldest test-newest
+.PHONY: environment demo test lint test-slow fuzz test-versions test-oldest test-newest
+
+environment: $(READY)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: $(ENV)/.compiled
 	$(BIN)/python $(PYTEST)
 
 lint: $(READY)
@@ -54,4 +56,9 @@ endef
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(ENV)
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Or the four workers would each compile the same libraries at once. They report any error themselves.
+$(ENV)/.compiled: $(READY)
+	-$(BIN)/python -m pytest --collect-only >/dev/null
 	touch $@

@@ -7,8 +7,11 @@ import sys
 import weakref
 
 _MODULES = (
+    "aiohttp.web",
+    "cryptography.hazmat.backends.openssl",
     "numpy.random",
     "torch._dynamo",
+    "torch.utils.serialization",
     "torch.utils.tensorboard",
     "zeroconf.asyncio",
     "pytest",
