@@ -32,9 +32,16 @@ def register() -> None:
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
-    for name in _HOOKS:
+    for name in list(_HOOKS):
         if module := sys.modules.get(name):
             _run_hook(name, module)
+
+
+def when_imported(name: str, hook: _Hook) -> None:
+    """Run `hook` on a module that has no hook yet: now if it is loaded, else once it has loaded."""
+    _HOOKS[name] = hook
+    if module := sys.modules.get(name):
+        _run_hook(name, module)
 
 
 def load(target: str) -> Any:

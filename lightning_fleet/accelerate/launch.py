@@ -20,8 +20,8 @@ import psutil
 import yaml
 
 from lightning_fleet import settings, yaml_file
-from lightning_fleet.errors import SettingsError, UnsupportedError
-from lightning_fleet.registration import ACCELERATE_MARKER
+from lightning_fleet.errors import FleetError, SettingsError
+from lightning_fleet.registration import ACCELERATE_MARKER, load
 from lightning_fleet.seams import find, require
 from lightning_fleet.yaml_file import Entry, Section
 
@@ -44,8 +44,12 @@ def launch(stock: Callable[[argparse.Namespace], None], arguments: argparse.Name
         is_ours = path.is_file() and path.stat().st_size <= yaml_file.MAX_BYTES
         config = settings.read_file(path) if is_ours else None
         ordinary = None if config is None else _prepare(arguments, path, config)
-    except (SettingsError, UnsupportedError) as error:
+        if ordinary is not None and {"-h", "--help"}.isdisjoint(arguments.training_script_args):
+            os.environ.update(load("lightning_fleet.accelerate.start.agree")(settings.Settings.resolve()))
+    except FleetError as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
     if ordinary is None:
         return stock(arguments)
     with tempfile.TemporaryDirectory(prefix="macfleet-") as folder:

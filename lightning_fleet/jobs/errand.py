@@ -16,6 +16,7 @@ from lightning_fleet.jobs.messages import THEM, Acceptance, End, Offer, Ready, R
 from lightning_fleet.jobs.process import labelled
 from lightning_fleet.jobs.project import Project
 from lightning_fleet.net import PeerId
+from lightning_fleet.startup import Seeds
 from lightning_fleet.terminal import count, log, printable, size
 from lightning_fleet.training.transfer import encode
 
@@ -34,9 +35,9 @@ class Errand:
         lobby.mesh.channel(messages.OFFERS).send(peer, "offer", encode(offer), timeout=lobby.settings.timeout)
         threading.Thread(target=self._listen, name="fleet-errand", daemon=True).start()
 
-    def start(self, nodes: int) -> None:
+    def start(self, nodes: int, seeds: Seeds) -> None:
         self.stage = "running"
-        messages.say(self._lender, messages.Start(nodes))
+        messages.say(self._lender, messages.Start(nodes, seeds))
 
     def stop(self) -> None:
         if self.stage in ("asked", "ready", "running"):

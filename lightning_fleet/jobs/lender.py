@@ -65,7 +65,7 @@ class Lender:
                 messages.say(owner, Ready())
                 order = self._await_order(owner)
                 if isinstance(order, Start):
-                    self._run(offer, owner, folder, order.nodes)
+                    self._run(offer, owner, folder, order)
         except (FleetError, OSError, ValueError) as error:
             messages.say(owner, Refusal(str(error)))
             raise FleetError(f"{printable(str(error)).rstrip('.')}.") from None
@@ -88,9 +88,11 @@ class Lender:
             self._on_idle()
         return order
 
-    def _run(self, offer: Offer, owner: Group, folder: Path, nodes: int) -> None:
+    def _run(self, offer: Offer, owner: Group, folder: Path, order: Start) -> None:
         """If the owner vanishes the job goes on, because it may be back. It says so when it stops the job."""
-        variables = offer.environment | environment_for(self._lobby.settings, self._lobby.code, nodes)
+        variables = offer.environment | environment_for(
+            self._lobby.settings, self._lobby.code, order.nodes, order.seeds
+        )
         log.info(f"Running the job of {printable(offer.owner, 63)}.")
         end = End(None, "")
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group, OverdueError
+from lightning_fleet.startup import Seeds
 from lightning_fleet.training.transfer import decode, encode
 
 OFFERS = "offers"  # the channel on which lenders listen
@@ -42,6 +43,7 @@ class Ready(Struct, frozen=True, tag=True):
 
 class Start(Struct, frozen=True, tag=True):
     nodes: int
+    seeds: Seeds
 
 
 class Stop(Struct, frozen=True, tag=True):

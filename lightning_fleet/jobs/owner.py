@@ -20,6 +20,7 @@ from lightning_fleet.jobs.process import SHARED_VARIABLES, Process, environment_
 from lightning_fleet.jobs.project import Project
 from lightning_fleet.net import PeerId
 from lightning_fleet.settings import Settings
+from lightning_fleet.startup import fresh_seeds
 from lightning_fleet.terminal import count, listing, log
 
 _POLL_SECONDS = 0.25
@@ -43,6 +44,7 @@ class Owner:
         self._lobby = lobby
         self._job = job
         self._on_sent = on_sent
+        self._seeds = fresh_seeds()
         self._errands: dict[PeerId, Errand] = {}
         shared = {name: os.environ[name] for name in SHARED_VARIABLES if name in os.environ}
         versions = packages.versions_for(job.modules)
@@ -56,11 +58,11 @@ class Owner:
             nodes = self._gather()
             first = self._at("ready")  # a latecomer may fail for being late, which spoils nothing
             for errand in first:  # now, because a short script may end before we look again
-                errand.start(nodes)
+                errand.start(nodes, self._seeds)
             variables = {
                 **self._job.variables,
                 **self._job.own_variables,
-                **environment_for(self._lobby.settings, self._lobby.code, nodes, lead=True),
+                **environment_for(self._lobby.settings, self._lobby.code, nodes, self._seeds, lead=True),
             }
             with Process(self._job.arguments, self._job.project.root, variables, is_shown=True) as process:
                 exit_code = self._attend(process, nodes)
@@ -112,7 +114,7 @@ class Owner:
         while (exit_code := process.poll()) is None:
             self._invite()
             for errand in self._at("ready"):
-                errand.start(nodes)
+                errand.start(nodes, self._seeds)
             has_formed = not heard.isdisjoint(_AT_WORK)
             if not has_formed and self._at("failed") and 1 + len(self._at("running")) < nodes:
                 raise FleetError("The job failed on another machine before the fleet had formed.")
@@ -147,7 +149,7 @@ class Owner:
 
 def run_locally(job: Job, settings: Settings, processes: int) -> int:
     """A fleet of its own on loopback. The first process has the terminal; the others show only failures."""
-    code = Code.generate()
+    code, seeds = Code.generate(), fresh_seeds()
     threads = os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // processes)
     with ExitStack() as stack:
         running = {}
@@ -158,7 +160,7 @@ def run_locally(job: Job, settings: Settings, processes: int) -> int:
             variables = {
                 **job.variables,
                 **({} if index else job.own_variables),
-                **environment_for(own, code, processes, lead=not index),
+                **environment_for(own, code, processes, seeds, lead=not index),
                 "OMP_NUM_THREADS": str(threads),
             }
             running[own.name] = stack.enter_context(

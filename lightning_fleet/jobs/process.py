@@ -13,6 +13,7 @@ from typing import Self
 
 import psutil
 
+from lightning_fleet import startup
 from lightning_fleet.invitation import Code
 from lightning_fleet.settings import FILE_VARIABLE, Settings
 from lightning_fleet.terminal import printable
@@ -23,13 +24,15 @@ _GRACE_SECONDS, _DEATH_SECONDS = 8.0, 1.0
 _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 
 
-def environment_for(settings: Settings, code: Code, nodes: int, *, lead: bool = False) -> dict[str, str]:
+def environment_for(
+    settings: Settings, code: Code, nodes: int, seeds: startup.Seeds, *, lead: bool = False
+) -> dict[str, str]:
     """How this machine reaches the fleet, whatever a project's fleet.yaml says. Its port is in use by us."""
     own = {"code": code.reveal(), "nodes": nodes, "name": settings.name, "lead": lead}
     own["port"] = settings.port and (settings.port + 1) % 65536
     for name, items in (("peers", settings.peers), ("interfaces", settings.interfaces)):
         own[name] = ",".join(map(str, items)) or ","  # an empty variable would leave it to the file
-    return {f"MACFLEET_{name.upper()}": str(value) for name, value in own.items()}
+    return {f"MACFLEET_{name.upper()}": str(value) for name, value in own.items()} | startup.variables(seeds)
 
 
 class Process:

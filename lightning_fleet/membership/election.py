@@ -45,6 +45,7 @@ class Membership:
         self.progress = 0
         self.peers: dict[PeerId, Heartbeat] = {}
         self.departed: dict[PeerId, Goodbye] = {}
+        self.launchers: set[PeerId] = set()  # whose leaving is no news
         self.reachable: frozenset[PeerId] = frozenset()
         self.liveness = Liveness()
         self._arrival = 0 if profile.founder else 1
@@ -68,6 +69,8 @@ class Membership:
             case Heartbeat():
                 if peer not in self.peers:
                     self._last_newcomer = now
+                if message.profile.launcher:
+                    self.launchers.add(peer)
                 self.peers[peer] = message
                 self.liveness.heard(peer, now)
             case Probe():
@@ -127,9 +130,14 @@ class Membership:
             for peer, heartbeat in self.peers.items()
             if peer in self.reachable
             and heartbeat.phase is phase
-            and heartbeat.profile.fixed == self.profile.fixed
+            and heartbeat.profile.kind == self.profile.kind
         )
         return sorted(found, key=self._seniority)
+
+    def scripts(self) -> list[Profile]:
+        """Of the reachable peers that are not launchers, the most senior first."""
+        peers = sorted(self.reachable & self.peers.keys(), key=self._seniority)
+        return [self.peers[peer].profile for peer in peers if not self.peers[peer].profile.launcher]
 
     @property
     def wanted(self) -> int | None:
@@ -142,7 +150,7 @@ class Membership:
         for view in (self.peers[peer].first_view for peer in running):
             if view is not None and self.me in view.members:
                 return self._start(view)
-        if running and not self.profile.fixed:
+        if (running and not self.profile.fixed) or (self.profile.launcher and self.scripts()):
             return self.stand_by()
 
         waiting = self.in_phase(Phase.FORMING)

@@ -20,6 +20,7 @@ from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile
 from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
 from lightning_fleet.net import Channel, Mesh, PeerId
 from lightning_fleet.settings import Settings
+from lightning_fleet.startup import current_seeds
 from lightning_fleet.terminal import listing, log, printable, show_messages
 
 T = TypeVar("T")
@@ -35,7 +36,9 @@ class ViewEnded(FleetError):
 class Fleet:
     """This process's place in a fleet. With `fixed`, the members are those of the first view, for good."""
 
-    def __init__(self, settings: Settings, *, fixed: bool = False, least: int = 1) -> None:
+    def __init__(
+        self, settings: Settings, *, fixed: bool = False, least: int = 1, launcher: bool = False
+    ) -> None:
         self.settings = settings
         self.code = settings.code or forming.own_code()
         self.mesh = Mesh(self.code, settings, self)
@@ -43,9 +46,8 @@ class Fleet:
         self.closed = False
         self.introducer = Introducer(self.mesh)
         is_founder = settings.code is None if settings.lead is None else settings.lead
-        profile = Profile(
-            settings.name, settings.nodes, fixed, is_founder, guest=settings.lead is False, least=least
-        )
+        is_guest, seeds = settings.lead is False, current_seeds()
+        profile = Profile(settings.name, settings.nodes, fixed, is_founder, is_guest, least, launcher, seeds)
         self._state = Membership(self.me, profile, time.monotonic())
         self._changed = threading.Condition()
         self._view_channel: tuple[View, Channel] | None = None
@@ -104,6 +106,10 @@ class Fleet:
         """The peers in reach that are in `phase`, the most senior first."""
         with self._changed:
             return self._state.in_phase(phase)
+
+    def scripts(self) -> list[Profile]:
+        with self._changed:
+            return self._state.scripts()
 
     def departed(self) -> frozenset[PeerId]:
         with self._changed:

@@ -32,12 +32,14 @@ def status(state: Membership, code: Code, mesh: Mesh) -> str:
     missing = (state.wanted or 0) - len(here)
     need = f"Waiting for {count(missing, 'more machine')}" if missing > 0 else "Looking for other machines"
     lines = [f"{need} with code {code.number}-... Here so far: {listing(sorted(map(mesh.name_of, here)))}."]
-    if state.departed:
-        lines.append(f"{listing(sorted(set(map(mesh.given_name, state.departed))))} came and left.")
+    if left := state.departed.keys() - state.launchers:
+        lines.append(f"{listing(sorted(set(map(mesh.given_name, left))))} came and left.")
     if state.profile.guest and not any(state.peers[peer].profile.founder for peer in here[1:]):
         lines.append("The machine that leads has not come yet.")
     for peer in sorted(state.reachable):
         name, heartbeat = mesh.name_of(peer), state.peers[peer]
+        if heartbeat.profile.launcher != state.profile.launcher:
+            continue
         if heartbeat.profile.fixed != state.profile.fixed:
             lines.append(f"{name} has the code but runs another kind of script: run the same one everywhere.")
         elif heartbeat.phase is Phase.READY:

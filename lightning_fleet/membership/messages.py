@@ -7,6 +7,7 @@ import enum
 from msgspec import Struct
 
 from lightning_fleet.net import PeerId
+from lightning_fleet.startup import Seeds
 
 
 class View(Struct, frozen=True):
@@ -40,6 +41,13 @@ class Profile(Struct, frozen=True):
     founder: bool = False  # it made the code, or owns the job
     guest: bool = False  # it starts no fleet itself, but waits for the founder
     least: int = 1  # machines to start with, where `nodes` is not given
+    launcher: bool = False  # it only agrees on seeds with other launchers, and then starts the script
+    seeds: Seeds | None = None  # that a launcher gave it, for launchers that come later
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        """Only processes of one kind form a fleet."""
+        return self.fixed, self.launcher
 
 
 class Heartbeat(Struct, frozen=True, tag=True):

@@ -1,19 +1,23 @@
 """`accelerate launch`, and Accelerate's own part of fleet.yaml."""
 
+import contextlib
 import os
 import re
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from lightning_fleet import SettingsError, settings
+from lightning_fleet import SettingsError, settings, startup
 from lightning_fleet.accelerate.launch import accelerate_part
+from lightning_fleet.accelerate.start import agree
+from lightning_fleet.membership import Fleet
 from lightning_fleet.testing import Lab, start, start_command
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SHOW = "import os; print([item for item in os.environ.items() if 'FLEET' in item[0] or 'MIXED' in item[0]])"
+SHOW = "import os, re; print([item for item in os.environ.items() if re.search('FLEET|MIXED|HASH', item[0])])"
 
 
 @pytest.mark.lab
@@ -47,16 +51,38 @@ def launch(folder, text, *arguments):
 
 
 def test_config_file_works_too_and_accelerates_own_keys_apply(tmp_path):
-    text = "distributed_type: MULTI_GPU\nnum_processes: 8\nmixed_precision: BF16\nfleet:\n"
-    exitcode, output = launch(tmp_path, text, "--config_file", "config.yaml", "--num_machines", "3")
+    text = "distributed_type: MULTI_GPU\nnum_processes: 8\nmixed_precision: BF16\nfleet:\n  nodes: 1\n"
+    exitcode, output = launch(tmp_path, text, "--config_file", "config.yaml", "--num_machines", "1")
     assert exitcode == 0, output
     for item in (
         "'bf16'",
         "('ACCELERATE_USE_MACFLEET', 'true')",
-        "('MACFLEET_NODES', '3')",
+        "('LIGHTNING_FLEET_SEED'",
         f"{os.sep}config.yaml",
     ):
         assert item in output
+
+
+def test_launchers_agree_on_seeds_and_pass_on_the_code_the_lead_and_their_number(tmp_path):
+    (tmp_path / "config.yaml").write_text("fleet:\n")
+    first = start(run_launcher, "--config", "config.yaml", "--num_machines", "3", cwd=tmp_path)
+    code = re.search(r"MACFLEET_CODE=(\S+) MACFLEET_NODES=3", first.wait_for_output("Waiting for 2 more"))[1]
+    env = {"MACFLEET_CODE": code}
+    others = [start(run_launcher, "--config", "config.yaml", cwd=tmp_path, env=env) for _ in range(2)]
+    assert [machine.wait() for machine in (first, *others)] == [0, 0, 0]
+    shown = [dict(re.findall(r"\('(\w+)', '([^']*)'\)", machine.output)) for machine in (first, *others)]
+    assert len({(each["LIGHTNING_FLEET_SEED"].split(":")[0], each["PYTHONHASHSEED"]) for each in shown}) == 1
+    assert {(each["MACFLEET_CODE"], each["MACFLEET_NODES"]) for each in shown} == {(code, "3")}
+    assert [each.get("MACFLEET_LEAD") for each in shown] == ["True", None, None]
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_late_launcher_takes_the_seeds_of_the_running_script_at_once(code, fixed):
+    with mock.patch.dict(os.environ, theirs := startup.variables(startup.Seeds(5, 6))):
+        running = Fleet(settings.Settings.resolve(code=code, nodes=1), fixed=fixed)
+    with contextlib.closing(running):
+        running.open()
+        assert agree(settings.Settings.resolve(code=code, nodes=2)) == theirs
 
 
 def test_a_file_without_the_section_is_accelerates_alone(tmp_path):

@@ -190,7 +190,9 @@ def test_local_processes_form_a_fleet_and_one_that_fails_is_named(tmp_path):
         from lightning_fleet.settings import Settings
         from lightning_fleet.training.rounds import connect
         rounds = connect(Settings.resolve())
-        rounds.exchange("hello", b"")
+        import random
+        drawn = repr((random.random(), hash("a"))).encode()
+        assert set(map(bytes, rounds.exchange("hello", drawn))) == {drawn}
         print(f"rank {rounds.rank} of {rounds.size}")
     """
     write(tmp_path, {"job.py": script, "plain.py": PLAIN.replace('!= "owner"', '== "local1"')})

@@ -1,0 +1,56 @@
+"""One common start: what makes an unseeded script build the same data on every machine.
+
+A launcher starts the script with `variables`. Python then runs `path/sitecustomize.py`, which calls
+`install`. That is before the script's first line, so this package uses only the standard library.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_fleet.startup import generators, listings
+
+_SEED, _HASH_SEED = "LIGHTNING_FLEET_SEED", "PYTHONHASHSEED"
+_FOLDER = str(Path(__file__).with_name("path"))
+
+
+class Seeds(NamedTuple):
+    """The random state that every machine of one run starts from."""
+
+    generators: int
+    hashing: int
+
+
+def fresh_seeds() -> Seeds:
+    """For a new run. A PYTHONHASHSEED that the user has set is kept."""
+    own = os.environ.get(_HASH_SEED, "")
+    return Seeds(secrets.randbits(32), int(own) if own.isdecimal() else secrets.randbits(32))
+
+
+def current_seeds() -> Seeds | None:
+    """Those that a launcher gave this process."""
+    seed, hashing = os.environ.get(_SEED, "").partition(":")[0], os.environ.get(_HASH_SEED, "")
+    return Seeds(int(seed), int(hashing)) if seed.isdecimal() and hashing.isdecimal() else None
+
+
+def variables(seeds: Seeds) -> dict[str, str]:
+    """What to add to a script's environment."""
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each and each != _FOLDER]
+    return {
+        _SEED: str(seeds.generators % 2**32),
+        _HASH_SEED: str(seeds.hashing % 2**32),
+        "PYTHONPATH": os.pathsep.join([_FOLDER, *others]),
+    }
+
+
+def install() -> None:
+    """In the script, and in every Python process that it starts."""
+    seed, _, script = os.environ.get(_SEED, "").partition(":")
+    if seed.isdecimal():
+        script = script or str(os.getpid())
+        os.environ[_SEED] = f"{seed}:{script}"  # by which its children know that they are not the script
+        listings.install()
+        generators.install(int(seed), int(script))
