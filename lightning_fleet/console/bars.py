@@ -1,4 +1,4 @@
-"""Progress bars for a project on its way to lenders."""
+"""Progress bars for a project on its way to lenders, and for results on their way back."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`up`, `join`, `pair` and `status`."""
+"""`up`, `join`, `pair`, `results` and `status`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import io
 import platform
+import shlex
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,6 +18,7 @@ from lightning_fleet.console import options
 from lightning_fleet.errors import RendezvousError, SettingsError
 from lightning_fleet.invitation import Code
 from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import listing, printable, size
 
 if TYPE_CHECKING:
     from lightning_fleet.console.snapshot import Watcher
@@ -102,6 +104,36 @@ def pair(code: str | None, forget: bool, as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--clear", is_flag=True, help="Delete them all, but for jobs that are running.")
+@options.as_json
+def results(clear: bool, as_json: bool) -> None:
+    """List the results that this machine keeps for their owners, or still awaits from lenders."""
+    from lightning_fleet.jobs.kept import KeptJob
+    from lightning_fleet.jobs.owned import OwnedJob
+
+    kept = [job for job in KeptJob.every() if not job.is_running]
+    awaited = [job for job in OwnedJob.every() if not job.is_attended]
+    report: dict[str, Any] = {"kept": [], "awaited": [], "cleared": clear}
+    lines = []
+    for job in kept:
+        if sizes := [path.stat().st_size for _, path in job.paths()]:
+            owner, command = job.record.owner, printable(shlex.join(job.record.arguments))
+            report["kept"].append(
+                {"owner": owner, "command": command, "folder": job.files, "bytes": sum(sizes)}
+            )
+            lines.append(f"Kept for {owner}: {size(sum(sizes))} from `{command}`, in {job.files}")
+    for own in awaited:
+        lenders, command = list(own.record.lenders.values()), shlex.join(own.record.arguments)
+        report["awaited"].append({"lenders": lenders, "command": command, "folder": own.root})
+        lines.append(f"Awaited from {listing(lenders)}: what `{command}` wrote, for {own.root}")
+    if clear:
+        for remove in [*(job.remove for job in kept), *(own.remove for own in awaited)]:
+            remove()
+    text = "\n".join([*lines, *["Cleared."] * clear]) if lines else "No results are kept or awaited here."
+    options.print_json(report) if as_json else click.echo(text)
+
+
+@click.command()
 @options.code_argument
 @click.option("--watch", "-w", is_flag=True, help="Keep watching. With --json, print one line a second.")
 @click.option("--web", is_flag=True, help="Serve a dashboard to this machine's browser.")
@@ -171,4 +203,4 @@ def _serve(watcher: Watcher, port: int) -> None:
     web_server.serve(web.application(watcher.look), listener)
 
 
-COMMANDS = up, join, pair, status
+COMMANDS = up, join, pair, results, status

@@ -52,14 +52,7 @@ class Depot:
         return [file for file in {file.digest: file for file in files}.values() if not self._has(file)]
 
     def store(self, file: File, next_chunk: Callable[[], Bytes]) -> None:
-        """Chunks come until an empty one."""
-        partial, digest = self._root / "partial", hashlib.sha256()
-        with partial.open("wb") as opened:
-            while len(chunk := next_chunk()) and opened.tell() + len(chunk) <= file.size:
-                opened.write(chunk.data)
-                digest.update(chunk.data)
-        if len(chunk) or (partial.stat().st_size, digest.digest()) != (file.size, file.digest):
-            raise ProtocolError(f"{printable(file.path)} changed while it was sent")
+        receive(file, partial := self._root / "partial", next_chunk)
         partial.replace(self._blob(file))
 
     @contextlib.contextmanager
@@ -92,6 +85,17 @@ class Depot:
 
     def _blob(self, file: File) -> Path:
         return self._root / file.digest.hex()
+
+
+def receive(file: File, path: Path, next_chunk: Callable[[], Bytes]) -> None:
+    """Write the file's chunks, which come until an empty one, and check them."""
+    digest = hashlib.sha256()
+    with path.open("wb") as opened:
+        while len(chunk := next_chunk()) and opened.tell() + len(chunk) <= file.size:
+            opened.write(chunk.data)
+            digest.update(chunk.data)
+    if len(chunk) or (path.stat().st_size, digest.digest()) != (file.size, file.digest):
+        raise ProtocolError(f"{printable(file.path)} changed while it was sent")
 
 
 def is_safe(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""The owner's dealings with one lender, on a thread of their own."""
+"""The owner's dealings with one lender up to the start of its script, on a thread of their own."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from msgspec.structs import replace
 from lightning_fleet.errors import FleetError, PeerError
 from lightning_fleet.jobs import messages
 from lightning_fleet.jobs.lobby import Lobby
-from lightning_fleet.jobs.messages import THEM, Acceptance, End, Offer, Ready, Refusal
-from lightning_fleet.jobs.process import labelled
+from lightning_fleet.jobs.messages import THEM, Acceptance, Offer, Ready, Refusal
 from lightning_fleet.jobs.project import Project
 from lightning_fleet.net import PeerId
 from lightning_fleet.startup import Seeds
 from lightning_fleet.terminal import count, log, printable, size
 from lightning_fleet.training.transfer import encode
 
-Stage = Literal["asked", "ready", "running", "done", "failed", "out"]
+Stage = Literal["asked", "ready", "started", "out"]
 OnSent = Callable[[str, int, int], None]  # a machine's name, the bytes sent to it, and all there are
 
 
@@ -28,7 +27,9 @@ class Errand:
     def __init__(self, lobby: Lobby, peer: PeerId, offer: Offer, project: Project, on_sent: OnSent) -> None:
         self.name = lobby.name_of(peer)
         self.stage: Stage = "asked"
-        offer = replace(offer, channel=f"job/{secrets.token_hex(8)}")
+        self.peer = peer
+        self.token = f"job/{secrets.token_hex(16)}"
+        offer = replace(offer, channel=self.token)
         self._lender = lobby.converse(peer, offer.channel)
         self._project = project
         self._on_sent = on_sent
@@ -36,16 +37,17 @@ class Errand:
         threading.Thread(target=self._listen, name="fleet-errand", daemon=True).start()
 
     def start(self, nodes: int, seeds: Seeds) -> None:
-        self.stage = "running"
+        self.stage = "started"
         messages.say(self._lender, messages.Start(nodes, seeds))
 
     def stop(self) -> None:
-        if self.stage in ("asked", "ready", "running"):
+        if self.stage in ("asked", "ready"):
+            self.stage = "out"
             messages.say(self._lender, messages.Stop())
 
     def _listen(self) -> None:
         try:
-            while self.stage in ("asked", "ready", "running"):
+            while self.stage != "out":
                 self._handle(messages.hear(self._lender, self._lender.patience))
         except PeerError:
             self._drop("has left.")
@@ -60,15 +62,8 @@ class Errand:
                 for note in message.notes:
                     log.warning(f"On {self.name}, {printable(note)}.")
                 self._send(message.wanted)
-            case Ready():
+            case Ready() if self.stage == "asked":
                 self.stage = "ready"
-            case End(exit_code=None):
-                self._drop("has stopped.")
-            case End():
-                if message.exit_code:
-                    log.error(f"The job failed on {self.name} with exit code {message.exit_code}:")
-                    log.error(labelled(self.name, message.output))
-                self.stage = "failed" if message.exit_code else "done"
 
     def _send(self, wanted: list[bytes]) -> None:
         by_digest = {file.digest: file for file in self._project.files}

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.errors import FleetError, PeerError
-from lightning_fleet.jobs import messages, packages
+from lightning_fleet.jobs import kept, messages, packages, storage
 from lightning_fleet.jobs.depot import Depot
+from lightning_fleet.jobs.kept import KeptJob
 from lightning_fleet.jobs.lobby import Lobby
-from lightning_fleet.jobs.messages import THEM, Acceptance, End, Message, Offer, Ready, Refusal, Start, Stop
+from lightning_fleet.jobs.messages import THEM, Acceptance, End, Message, Offer, Ready, Refusal, Start
 from lightning_fleet.jobs.process import SHARED_VARIABLES, Process, environment_for, labelled
+from lightning_fleet.jobs.result_server import ResultServer
+from lightning_fleet.membership import participation
 from lightning_fleet.registration import ACCELERATE_MARKER
 from lightning_fleet.settings import FILE_VARIABLE
 from lightning_fleet.terminal import count, log, printable, size
@@ -25,7 +26,7 @@ _PASSED_ON = (*SHARED_VARIABLES, FILE_VARIABLE, ACCELERATE_MARKER)
 
 
 class Lender:
-    """`consent` is given a question. `on_idle` is called twice a second, when there is nothing else to do."""
+    """`consent` is given a question. `on_idle` is called often, when there is nothing else to do."""
 
     def __init__(self, lobby: Lobby, consent: Callable[[str], bool], on_idle: Callable[[], None]) -> None:
         self._lobby = lobby
@@ -35,7 +36,9 @@ class Lender:
     def serve(self) -> None:
         """Until it is interrupted."""
         lobby, offers = self._lobby, self._lobby.mesh.channel(messages.OFFERS)
-        with Depot() as depot:
+        if waiting := sum(job.is_waiting for job in KeptJob.every()):
+            log.info(f"The results of {count(waiting, 'job')} wait here. `macfleet results` lists them.")
+        with Depot() as depot, ResultServer(lobby):
             while True:
                 self._on_idle()
                 try:
@@ -62,10 +65,16 @@ class Lender:
             for file in missing:
                 depot.store(file, lambda: owner.receive(THEM, "chunk"))
             with depot.laid_out(offer.files) as folder:
+                job = KeptJob.create(offer, folder)
+            order = None
+            try:
                 messages.say(owner, Ready())
                 order = self._await_order(owner)
-                if isinstance(order, Start):
-                    self._run(offer, owner, folder, order)
+            finally:
+                if not isinstance(order, Start):
+                    job.remove()
+            if isinstance(order, Start):
+                self._run(offer, job, order)
         except (FleetError, OSError, ValueError) as error:
             messages.say(owner, Refusal(str(error)))
             raise FleetError(f"{printable(str(error)).rstrip('.')}.") from None
@@ -80,6 +89,7 @@ class Lender:
         obstacle, notes = packages.compare(offer.packages)
         if obstacle:
             raise FleetError(obstacle)
+        kept.make_room()
         return notes
 
     def _await_order(self, owner: Group) -> Message | None:
@@ -88,33 +98,33 @@ class Lender:
             self._on_idle()
         return order
 
-    def _run(self, offer: Offer, owner: Group, folder: Path, order: Start) -> None:
-        """If the owner vanishes the job goes on, because it may be back. It says so when it stops the job."""
-        variables = offer.environment | environment_for(
-            self._lobby.settings, self._lobby.code, order.nodes, order.seeds
-        )
-        log.info(f"Running the job of {printable(offer.owner, 63)}.")
+    def _run(self, offer: Offer, job: KeptJob, order: Start) -> None:
+        """If the owner vanishes the job goes on, and its results wait here."""
+        variables = {
+            **offer.environment,
+            **environment_for(self._lobby.settings, self._lobby.code, order.nodes, order.seeds),
+            participation.VARIABLE: str(job.folder / storage.PARTICIPATION),
+        }
+        log.info(f"Running the job of {job.record.owner}.")
         end = End(None, "")
         try:
-            with Process(offer.arguments, folder, variables, is_shown=False, is_foreign=True) as process:
-                while process.poll() is None and not self._is_stopped(owner):
+            with Process(offer.arguments, job.files, variables, is_shown=False, is_foreign=True) as process:
+                job.note_start(process.pid)
+                while process.poll() is None and not job.is_asked_to_stop:
                     self._on_idle()
+                    time.sleep(_POLL_SECONDS / 2)
                 end = End(process.poll(), process.tail())
+        except (OSError, ValueError) as error:
+            end = End(1, f"The script could not be run: {error}")
         finally:
-            with contextlib.suppress(FleetError):
-                messages.say(owner, end)
+            if job.note_end(end):
+                log.info(f"What the job wrote stays in {job.files} until {job.record.owner} has it.")
         if end.exit_code:
             log.warning(f"The job failed with exit code {end.exit_code}:\n{labelled('job', end.output)}")
         else:
             log.info(
                 f"The job {'was stopped' if end.exit_code is None else 'has finished'}. Waiting for the next."
             )
-
-    def _is_stopped(self, owner: Group) -> bool:
-        try:
-            return isinstance(messages.hear(owner, _POLL_SECONDS), Stop)
-        except PeerError:
-            return False
 
 
 def question(offer: Offer) -> str:

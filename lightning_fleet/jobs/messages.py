@@ -5,10 +5,11 @@ from __future__ import annotations
 from msgspec import Struct
 
 from lightning_fleet.collectives.group import Group, OverdueError
+from lightning_fleet.membership.participation import Participation
 from lightning_fleet.startup import Seeds
 from lightning_fleet.training.transfer import decode, encode
 
-OFFERS = "offers"  # the channel on which lenders listen
+OFFERS, RESULTS = "offers", "results"  # the channels on which lenders listen
 THEM = 1
 
 
@@ -47,15 +48,41 @@ class Start(Struct, frozen=True, tag=True):
 
 
 class Stop(Struct, frozen=True, tag=True):
-    pass
+    """The job will not start after all."""
 
 
-class End(Struct, frozen=True, tag=True):
+Message = Refusal | Acceptance | Ready | Start | Stop
+
+
+class Request(Struct, frozen=True):
+    """A question about a job that has started, from any later command too. It gets a `Status` or None."""
+
+    token: str  # the channel of its offer
+    stop: bool = False
+    channel: str = ""  # on which to deliver its files instead
+
+
+class End(Struct, frozen=True):
     exit_code: int | None  # None if it was stopped
     output: str  # its last lines
 
 
-Message = Refusal | Acceptance | Ready | Start | Stop | End
+class Status(Struct, frozen=True):
+    participation: Participation
+    end: End | None
+
+
+class Output(Struct, frozen=True):
+    """A file that the script wrote on a lender."""
+
+    file: File
+    age: float  # in seconds, because the machines' clocks differ
+    as_rank_zero: bool
+    is_preparation: bool  # written before its first step
+
+
+class Receipt(Struct, frozen=True):
+    is_complete: bool  # whether the lender may delete its copy
 
 
 def say(group: Group, message: Message) -> None:

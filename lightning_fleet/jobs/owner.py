@@ -12,12 +12,17 @@ from dataclasses import dataclass, field
 
 from lightning_fleet.errors import FleetError, RendezvousError
 from lightning_fleet.invitation import Code
-from lightning_fleet.jobs import packages
+from lightning_fleet.jobs import packages, storage
+from lightning_fleet.jobs.collector import Collector
+from lightning_fleet.jobs.earlier import EarlierJobs
 from lightning_fleet.jobs.errand import Errand, OnSent
 from lightning_fleet.jobs.lobby import Lobby
 from lightning_fleet.jobs.messages import Offer
+from lightning_fleet.jobs.owned import OwnedJob
 from lightning_fleet.jobs.process import SHARED_VARIABLES, Process, environment_for, labelled
 from lightning_fleet.jobs.project import Project
+from lightning_fleet.jobs.storage import ProcessId
+from lightning_fleet.membership import participation
 from lightning_fleet.net import PeerId
 from lightning_fleet.settings import Settings
 from lightning_fleet.startup import fresh_seeds
@@ -26,7 +31,6 @@ from lightning_fleet.terminal import count, listing, log
 _POLL_SECONDS = 0.25
 _LOOK_SECONDS, _JOIN_SECONDS = 3.0, 120.0
 _AT_WORK = ("training", "serving")
-_FINISH_SECONDS, _STOP_SECONDS = 20.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -51,44 +55,79 @@ class Owner:
         self._offer = Offer(
             "", lobby.settings.name, job.arguments, job.project.files, versions, {**shared, **job.variables}
         )
+        self._earlier = EarlierJobs(lobby, job.project, self._offer, on_sent)
 
     def run(self) -> int:
-        """The exit code: that of the process here, or 1 if it failed elsewhere."""
+        """The exit code, which is 0 only if the job has finished and its results are here."""
         try:
-            nodes = self._gather()
-            first = self._at("ready")  # a latecomer may fail for being late, which spoils nothing
-            for errand in first:  # now, because a short script may end before we look again
-                errand.start(nodes, self._seeds)
-            variables = {
-                **self._job.variables,
-                **self._job.own_variables,
-                **environment_for(self._lobby.settings, self._lobby.code, nodes, self._seeds, lead=True),
-            }
-            with Process(self._job.arguments, self._job.project.root, variables, is_shown=True) as process:
-                exit_code = self._attend(process, nodes)
-            if not exit_code:
-                self._await_ends(_FINISH_SECONDS)
-            return exit_code or int(any(errand.stage == "failed" for errand in first))
+            with self._earlier:
+                nodes = self._gather()
+                if self._earlier.exit_code is not None:
+                    return self._earlier.exit_code
+                self._earlier.settle()
+            return self._run_anew(nodes)
         finally:
-            for errand in self._errands.values():
-                errand.stop()
-            self._await_ends(_STOP_SECONDS)
+            self._withdraw_offers()
+
+    def _run_anew(self, nodes: int) -> int:
+        project, lobby = self._job.project, self._lobby
+        job = OwnedJob.create(project, lobby.code, self._job.arguments, self._offer.environment)
+        collector = Collector(lobby, job, self._on_sent)
+        variables = {
+            **self._job.variables,
+            **self._job.own_variables,
+            **environment_for(lobby.settings, lobby.code, nodes, self._seeds, lead=True),
+            participation.VARIABLE: str(job.folder / storage.PARTICIPATION),
+        }
+
+        def run_script() -> None:
+            self._start_ready(collector, nodes, is_first=True)
+            exit_code = 1  # if it is stopped
+            try:
+                with Process(self._job.arguments, project.root, variables, is_shown=True) as process:
+                    job.record.script = ProcessId.of(process.pid)
+                    job.save()
+                    exit_code = self._attend(process, collector, nodes)
+            finally:
+                job.record.exit_code = exit_code
+                job.note_script()
+                job.save()
+                self._withdraw_offers()
+
+        try:
+            return collector.finish(run_script)
+        finally:
+            job.leave()
+
+    def _start_ready(self, collector: Collector, nodes: int, *, is_first: bool = False) -> None:
+        for errand in self._at("ready"):
+            collector.add(errand.token, errand.name, errand.peer, is_first=is_first)
+            errand.start(nodes, self._seeds)
 
     def _gather(self) -> int:
         lobby, began, said = self._lobby, time.monotonic(), ""
         wanted = lobby.settings.nodes or self._job.least
         while True:
-            if rivals := [
-                each.name for each in lobby.presences().values() if each.role in ("owner", *_AT_WORK)
-            ]:
+            if self._earlier.collect():
+                began = time.monotonic()
+                lobby.roles_heard.clear()
+            if self._earlier.exit_code is not None:
+                return 0
+            rivals = [each.name for each in lobby.presences().values() if each.role in ("owner", *_AT_WORK)]
+            # What is at work may be our own earlier job, whose lender has yet to say so.
+            if rivals and (not self._earlier.collectors or time.monotonic() - began > _LOOK_SECONDS):
                 raise RendezvousError(
                     f"A job is already running on this fleet ({listing(sorted(set(rivals)))}). "
                     "Let it end first."
                 )
-            self._invite()
+            if rivals:
+                lobby.ask()
+            else:
+                self._invite()
             here, waited = 1 + len(self._at("ready")), time.monotonic() - began
             has_looked = waited > _LOOK_SECONDS and not self._at("asked")
-            if here >= wanted and (lobby.settings.nodes or has_looked or waited > lobby.settings.timeout):
+            is_due = lobby.settings.nodes or has_looked or waited > lobby.settings.timeout
+            if here >= wanted and is_due and not rivals:
                 return here
             status = self._status(wanted - here)
             if waited > lobby.settings.timeout:
@@ -109,20 +148,28 @@ class Owner:
             )
         return " ".join([*sentences, *self._lobby.mesh.problems()])
 
-    def _attend(self, process: Process, nodes: int) -> int:
+    def _attend(self, process: Process, collector: Collector, nodes: int) -> int:
         heard, warn_at = self._lobby.roles_heard, time.monotonic() + _JOIN_SECONDS
         while (exit_code := process.poll()) is None:
+            collector.job.note_script()
             self._invite()
-            for errand in self._at("ready"):
-                errand.start(nodes, self._seeds)
+            self._start_ready(collector, nodes)
+            collector.poll()
             has_formed = not heard.isdisjoint(_AT_WORK)
-            if not has_formed and self._at("failed") and 1 + len(self._at("running")) < nodes:
+            failed = [claim for claim in collector.claims if claim.end and claim.end.exit_code]
+            running = [claim for claim in collector.claims if claim.is_found and not claim.end]
+            if not has_formed and failed and 1 + len(running) < nodes:
                 raise FleetError("The job failed on another machine before the fleet had formed.")
+            if (failed := collector.failed_at_start()) and collector.job.participation.trained_at:
+                raise FleetError(
+                    f"The script failed on {listing(claim.name for claim in failed)} before its first step, "
+                    "so the job was stopped. If a file is missing there, send it with --include."
+                )
             if time.monotonic() > warn_at:
                 warn_at = math.inf
                 self._warn_if_apart(nodes, "has not asked for a fleet yet")
-            time.sleep(4 * _POLL_SECONDS if has_formed else _POLL_SECONDS)
-        if not exit_code:
+            time.sleep(2 * _POLL_SECONDS if has_formed else _POLL_SECONDS)
+        if not exit_code and not collector.job.participation.has_joined:
             self._warn_if_apart(nodes, "never asked for a fleet")
         return exit_code
 
@@ -135,16 +182,15 @@ class Owner:
     def _invite(self) -> None:
         self._lobby.ask()
         for peer, presence in self._lobby.presences().items():
-            if presence.role == "lent" and peer not in self._errands:
+            if presence.role == "lent" and peer not in self._errands and not self._earlier.may_owe(peer):
                 self._errands[peer] = Errand(self._lobby, peer, self._offer, self._job.project, self._on_sent)
+
+    def _withdraw_offers(self) -> None:
+        for errand in self._errands.values():
+            errand.stop()
 
     def _at(self, stage: str) -> list[Errand]:
         return [errand for errand in self._errands.values() if errand.stage == stage]
-
-    def _await_ends(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._at("running") and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
 
 
 def run_locally(job: Job, settings: Settings, processes: int) -> int:

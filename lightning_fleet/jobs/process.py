@@ -62,6 +62,10 @@ class Process:
             stderr=self._output,
         )
 
+    @property
+    def pid(self) -> int:
+        return self._popen.pid
+
     def __enter__(self) -> Self:
         return self
 

@@ -13,6 +13,7 @@ from collections.abc import Collection
 from itertools import combinations
 
 from lightning_fleet.membership.gossip import HEARTBEAT_SECONDS, Liveness
+from lightning_fleet.membership.journal import Journal
 from lightning_fleet.membership.messages import (
     Goodbye,
     Heartbeat,
@@ -43,6 +44,7 @@ class Membership:
         self.view: View | None = None
         self.first_view: View | None = None
         self.progress = 0
+        self.journal: Journal | None = None
         self.peers: dict[PeerId, Heartbeat] = {}
         self.departed: dict[PeerId, Goodbye] = {}
         self.launchers: set[PeerId] = set()  # whose leaving is no news
@@ -113,6 +115,9 @@ class Membership:
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
         """`view` has no quorum, although those in `waiting` were counted."""
         self._shortfall = view, frozenset(waiting)
+
+    def note_journal(self, journal: Journal) -> None:
+        self.journal = journal
 
     def tick(self, now: float) -> Outgoing:
         self.liveness.advance(now)

@@ -14,8 +14,9 @@ from typing import TypeVar
 import msgspec
 
 from lightning_fleet.errors import UNREADABLE, FleetError, PeerError, RendezvousError
-from lightning_fleet.membership import forming
+from lightning_fleet.membership import forming, participation
 from lightning_fleet.membership.election import Membership
+from lightning_fleet.membership.journal import Journal
 from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
 from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
 from lightning_fleet.net import Channel, Mesh, PeerId
@@ -55,6 +56,7 @@ class Fleet:
         self._gone: set[PeerId] = set()
         self._fatal_loss: str | None = None
         self._pid = os.getpid()
+        self._recorder = participation.Recorder(None) if launcher else participation.recorder()
 
     def open(self) -> None:
         """Wait until this machine is in the first view, or has found the fleet already running."""
@@ -70,6 +72,8 @@ class Fleet:
         except BaseException as error:
             self.close(str(error) or type(error).__name__)
             raise
+        if self.first_view is not None:
+            self._recorder.note_round(self.me, self.first_view.members, 0)
 
     def close(self, reason: str | None = None) -> None:
         """Leave. A `reason` tells the others that the script did not simply end."""
@@ -77,6 +81,7 @@ class Fleet:
             return
         atexit.unregister(self._close_at_exit)
         reason = reason or self._fatal_loss  # or those who hear of our leaving first would blame us
+        self._recorder.note_close(self._state.progress, is_early=reason is not None)
         try:
             self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
         finally:
@@ -135,6 +140,9 @@ class Fleet:
         return "stopped answering (asleep, frozen or off the network)"
 
     def report_progress(self, rounds: int) -> None:
+        journal = self._state.journal
+        if journal is not None and journal.position.rounds == rounds:
+            self._recorder.note_round(self.me, journal.electorate, journal.position.samples)
         self._state.progress = rounds
 
     def progress_of(self, peer: PeerId) -> int:
@@ -142,6 +150,7 @@ class Fleet:
         return heartbeat.progress if heartbeat else 0
 
     def stand_by(self) -> None:
+        self._recorder.note_round(self.me, (), 0)
         self._update(self._state.stand_by)
 
     def get_ready(self) -> None:
@@ -153,6 +162,9 @@ class Fleet:
 
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
         self._update(lambda: self._state.note_shortfall(view, waiting))
+
+    def note_journal(self, journal: Journal) -> None:
+        self._state.note_journal(journal)
 
     def wait_for(self, condition: Callable[[], T], timeout: float) -> T:
         """The first true value of `condition`, which is tried at each change, or its last one."""

@@ -42,9 +42,13 @@ class Observer(Protocol):
 
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None: ...
 
+    def note_journal(self, journal: Journal) -> None:
+        """This is where the member commits from now on."""
+
 
 def hand_over(observer: Observer, view: View, journal: Journal) -> Conversation:
     """Bring the members of `view` to one position. It may be abandoned at any point."""
+    observer.note_journal(journal)
     me, mine = observer.me, journal.standing(*observer.outsiders())
     for peer in view.members:
         if peer != me:

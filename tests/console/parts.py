@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from unittest import mock
 
 import pytest
@@ -46,3 +47,24 @@ def launched(monkeypatch, *arguments):
         cli.main()
     job, _, local = launch.call_args.args
     return job, local
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+    return folder
+
+
+def lend(tmp_path, name, code, host=None):
+    (folder := tmp_path / name).mkdir(exist_ok=True)
+    # torch keeps a cache of its own in the temporary folder, whoever runs it.
+    env = {"MACFLEET_NAME": name, "TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
+    env["XDG_STATE_HOME"] = tmp_path / f"{name}.state"
+    return macfleet("join", code, "--yes", env=env, cwd=folder, host=host)
+
+
+@pytest.fixture
+def own_state(tmp_path, monkeypatch):
+    """The test's own folder for the records of jobs."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "owner.state"))

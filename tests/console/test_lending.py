@@ -6,7 +6,6 @@ import re
 import runpy
 import subprocess
 import sys
-import textwrap
 import urllib.request
 
 import psutil
@@ -15,9 +14,10 @@ import pytest
 from lightning_fleet.console import cli
 from lightning_fleet.jobs import process
 from lightning_fleet.testing import PATIENCE, Lab, results, start, start_fleet
-from tests.console.parts import STEADY, launched, macfleet, outcome, status_with
+from tests.console.parts import STEADY, launched, lend, macfleet, outcome, own_state, status_with, write  # noqa: F401
 from tests.host.waiting import wait_for
 
+pytestmark = pytest.mark.usefixtures("own_state")
 TRAIN = """
     import pathlib, sys, time
     import lightning as L, torch
@@ -44,20 +44,6 @@ PLAIN = """
 """
 
 
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(textwrap.dedent(text))
-    return folder
-
-
-def lend(tmp_path, name, code, host=None):
-    (folder := tmp_path / name).mkdir()
-    # torch keeps a cache of its own in the temporary folder, whoever runs it.
-    env = {"MACFLEET_NAME": name, "TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
-    return macfleet("join", code, "--yes", env=env, cwd=folder, host=host)
-
-
 def await_workers(code, host, names):
     for _ in range(60):
         exitcode, output = outcome("status", code, "--json", host=host)
@@ -68,7 +54,7 @@ def await_workers(code, host, names):
 
 
 @pytest.mark.lab
-def test_lent_machines_train_come_and_go_serve_a_second_job_and_keep_nothing(tmp_path, code):
+def test_lent_machines_train_come_and_go_serve_a_second_job_and_leave_no_clutter(tmp_path, code):
     model = "from lightning.pytorch.demos.boring_classes import BoringModel as Model"
     project = write(tmp_path / "project", {"train.py": TRAIN, "parts/model.py": model, "plain.py": PLAIN})
     owner = {"env": {"MACFLEET_NAME": "owner", "MACFLEET_CODE": code}, "cwd": project}
@@ -89,6 +75,7 @@ def test_lent_machines_train_come_and_go_serve_a_second_job_and_keep_nothing(tmp
         (project / "stop").touch()
         assert job.wait() == 0
         assert "rank 0 of 3" in job.output
+        assert "Fetched" not in job.output  # their checkpoints are copies of the owner's
 
         exitcode, output = outcome("run", "--nodes", 3, "plain.py", host=lab.hosts[2], **owner)
         assert exitcode == 0

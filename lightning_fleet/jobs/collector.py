@@ -1,0 +1,263 @@
+"""Bringing a job's results home: waiting for its lenders, fetching their files, and judging how it ended."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_fleet.errors import FleetError, PeerError, ProtocolError
+from lightning_fleet.jobs.claim import Claim
+from lightning_fleet.jobs.depot import is_safe
+from lightning_fleet.jobs.errand import OnSent
+from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.jobs.merging import Merger, Source
+from lightning_fleet.jobs.owned import OwnedJob
+from lightning_fleet.jobs.process import labelled
+from lightning_fleet.net import Bytes, PeerId
+from lightning_fleet.terminal import count, listing, log, printable, size
+
+_POLL_SECONDS = 0.1
+_OUTSIDER_SECONDS, _APART_SECONDS, _STOP_SECONDS = 3.0, 20.0, 15.0
+_NEWS_SECONDS = 3.0
+
+
+class Collector:
+    """The claims of one job, for the command that started it or for a later one."""
+
+    def __init__(self, lobby: Lobby, job: OwnedJob, on_sent: OnSent) -> None:
+        self.job = job
+        self.claims = [Claim(lobby, token, name) for token, name in job.record.lenders.items()]
+        self._lobby = lobby
+        self._on_sent = on_sent
+        self._is_stopped = job.record.state == "stopped"
+        self._reported: set[Claim] = set()
+
+    def add(self, token: str, name: str, peer: PeerId, *, is_first: bool) -> None:
+        """Before the lender starts, so that no job runs without a record."""
+        self.job.record.lenders[token] = name
+        self.job.record.first += [token] * is_first
+        self.job.save()
+        self.claims.append(Claim(self._lobby, token, name, peer))
+
+    @property
+    def open_claims(self) -> list[Claim]:
+        return [claim for claim in self.claims if claim.token in self.job.record.lenders]
+
+    def poll(self) -> None:
+        for claim in self.open_claims:
+            claim.poll()
+            if claim.end and claim not in self._reported:
+                self._reported.add(claim)
+                if claim.end.exit_code and not self.job.is_settled:
+                    log.error(f"The job failed on {claim.name} with exit code {claim.end.exit_code}:")
+                    log.error(labelled(claim.name, claim.end.output))
+
+    def failed_at_start(self) -> list[Claim]:
+        """Those whose script raised before it had trained. A latecomer may fail for being late."""
+        return [
+            claim
+            for claim in self.claims
+            if claim.token in self.job.record.first
+            and claim.end
+            and (claim.end.exit_code or 0) > 0
+            and not (claim.participation.fell_out or claim.participation.trained_at)
+        ]
+
+    def finish(self, run_script: Callable[[], None] = lambda: None) -> int:
+        """See the job to its end, and return its exit code. However our script ends, the lenders go on."""
+        try:
+            run_script()
+            self._wait()
+        except (
+            BaseException
+        ):  # Ctrl-C, a signal or an error of ours. What is written so far still comes home.
+            if not self.job.is_settled:
+                self.job.record.state = "stopped"
+                self.job.save()
+            self._is_stopped = True
+            self._wait()
+            self._fetch()
+            raise
+        return self._fetch()
+
+    def _wait(self) -> None:
+        """Until each lender has ended, or is out of reach. Those that can add nothing are stopped."""
+        mesh, stopped_at = self._lobby.mesh, dict[Claim, float]()
+        while self.job.exit_code is None:  # the script here has outlived the command that started it
+            if self._is_stopped or self.job.is_settled:
+                self.job.record.script.terminate()
+                break
+            self._pause()
+        began, has_said = mesh.now(), False
+        while running := [
+            claim
+            for claim in self.open_claims
+            if claim.end is None
+            and self._is_in_reach(claim)
+            and mesh.now() - stopped_at.get(claim, math.inf) < _STOP_SECONDS
+        ]:
+            for claim in running:
+                if mesh.now() - began >= self._time_allowed(claim, running) and not claim.wants_stop:
+                    claim.wants_stop, stopped_at[claim] = True, mesh.now()
+            awaited = [claim.name for claim in running if not claim.wants_stop]
+            if awaited and not has_said and mesh.now() - began > _NEWS_SECONDS:
+                has_said = True
+                log.info(f"Waiting for {listing(awaited)} to finish the job. Ctrl-C stops it.")
+            self._pause()
+
+    def _fetch(self) -> int:
+        """Take the files of those that have ended, and return the job's exit code."""
+        merger, finisher, was_settled = Merger(self.job), self._finisher(), self.job.is_settled
+        ended = [claim for claim in self.open_claims if claim.end and self._is_in_reach(claim)]
+        ended.sort(key=lambda claim: (claim is not finisher, -claim.participation.rounds))
+        written: dict[Claim, int] = {}
+        is_whole = True
+        for claim in ended:
+            try:
+                written[claim] = self._fetch_from(claim, merger, finisher)
+            except PeerError:  # like any other lender that has gone
+                log.warning(f"{claim.name} has left, or does not answer.")
+            except (FleetError, OSError) as error:
+                log.error(f"Cannot fetch the job's files from {claim.name}: {error}")
+                is_whole = False
+        exit_code = 0 if was_settled else self._judge(finisher, written) or int(not is_whole)
+        if (owing := [claim.name for claim in self.open_claims]) and self.job.has_results and not was_settled:
+            log.warning(
+                f"Whatever the job wrote on {listing(owing)} is kept there. To fetch it, run this command "
+                "again when `macfleet join` runs there."
+            )
+        if not exit_code:
+            self.job.record.state = "settled"
+        self.job.save()
+        return exit_code
+
+    def _judge(self, finisher: Claim | None, written: dict[Claim, int]) -> int:
+        """The exit code. `written` counts the results of each lender that has delivered."""
+        own = self._own_exit_code
+        if finisher is None or finisher.end is None:
+            if not own and not self._has_finished_here:
+                log.error("This machine was not rank 0 at the script's end, and none finished in its place.")
+            return own or int(not self._has_finished_here or bool(self.failed_at_start()))
+        log.info(f"{finisher.name} finished the job as rank 0, in this machine's place.")
+        if finisher.end.output:
+            log.info(labelled(finisher.name, finisher.end.output))
+        if finisher not in written:
+            return own or 1
+        if not written[finisher]:
+            log.warning(
+                f"{finisher.name} saved nothing in the job's folder. What a script saves elsewhere stays on "
+                "that machine. Save to a relative path to have it come here."
+            )
+            return own
+        return 0 if self._was_cut_short else own
+
+    @property
+    def _own_exit_code(self) -> int:
+        return 1 if (exit_code := self.job.exit_code) is None else exit_code
+
+    @property
+    def _was_cut_short(self) -> bool:
+        """Whether the script here was killed or fell out, rather than ending or failing by itself."""
+        return self._own_exit_code < 0 or self.job.participation.fell_out
+
+    @property
+    def _has_finished_here(self) -> bool:
+        part = self.job.participation
+        return self.job.exit_code == 0 and (part.is_rank_zero or not part.has_joined) and not part.fell_out
+
+    def _finisher(self) -> Claim | None:
+        """The lender that was rank 0 at the script's end, if this machine was not."""
+        own = self.job.participation
+        if self._has_finished_here and not own.left_early:
+            return None
+        candidates = (
+            claim
+            for claim in self.claims
+            if claim.end
+            and claim.end.exit_code == 0
+            and claim.participation.is_rank_zero
+            and not claim.participation.left_early
+        )
+        return max(candidates, key=lambda claim: claim.participation.rounds, default=None)
+
+    def _is_in_reach(self, claim: Claim) -> bool:
+        """One that is silent gets longer if it may have what this machine lacks."""
+        is_needed = claim.participation.led or not self._has_finished_here
+        is_awaited = is_needed and not (self._is_stopped or self.job.is_settled)
+        return claim.is_found and claim.silence < (
+            self._lobby.settings.timeout if is_awaited else _APART_SECONDS
+        )
+
+    def _time_allowed(self, claim: Claim, running: list[Claim]) -> float:
+        """How long a lender may go on after the script here has ended."""
+        own, part, patience = self.job.participation, claim.participation, self._lobby.settings.patience
+        if self._is_stopped:
+            return 0.0
+        if self.job.is_settled or (self._has_finished_here and not self.job.has_results):
+            return _APART_SECONDS if self._has_finished_here else 0.0
+        if self._has_finished_here and not own.left_early:
+            if not own.has_joined or part.me in own.members:
+                return patience  # it may be saving
+            return _APART_SECONDS if part.has_joined else _OUTSIDER_SECONDS
+        if self._finisher() and not part.members:
+            return _APART_SECONDS
+        # The job goes on without us for as long as it takes, unless all that run wait for a fleet.
+        return math.inf if any(each.participation.has_joined for each in running) else _OUTSIDER_SECONDS
+
+    def _pause(self) -> None:
+        time.sleep(_POLL_SECONDS)
+        self._lobby.ask()
+        self.poll()
+
+    def _fetch_from(self, claim: Claim, merger: Merger, finisher: Claim | None) -> int:
+        """How many files it wrote as rank 0 or after its first step, whether or not we needed them."""
+        source = Source(
+            claim.name,
+            has_succeeded=claim.end is not None and claim.end.exit_code == 0,
+            has_finished_job=claim is finisher,
+            is_job_finished=finisher is not None or self._has_finished_here,
+            was_owner_cut_short=self._was_cut_short,
+        )
+        with claim.delivery() as delivery:
+            listed = delivery.outputs()
+            outputs = [each for each in listed if is_safe(each.file.path)]
+            places = merger.plan(outputs, source)
+            files = [each.file for each in outputs if each.file.path in places]
+            total = sum(file.size for file in files)
+            next_chunk = self._shown(claim.name, total, delivery.ask_for(list(places)))
+            replaced = sum(merger.write(file, places[file.path], next_chunk) for file in files)
+            del self.job.record.lenders[claim.token]
+            self.job.save()
+            delivery.acknowledge(is_complete=len(outputs) == len(listed))
+        self._announce(claim.name, list(places.values()), total, replaced, merger.copies)
+        if refused := [each.file.path for each in listed if not is_safe(each.file.path)]:
+            raise ProtocolError(
+                f"the name {printable(refused[0])!r} is not allowed here. `macfleet results` on that machine "
+                "shows the folder to copy it from."
+            )
+        return sum(each.as_rank_zero or not each.is_preparation for each in outputs)
+
+    def _shown(self, name: str, total: int, next_chunk: Callable[[], Bytes]) -> Callable[[], Bytes]:
+        done = 0
+
+        def counted() -> Bytes:
+            nonlocal done
+            if len(chunk := next_chunk()):
+                self._on_sent(name, done := done + len(chunk), total)
+            return chunk
+
+        return counted
+
+    def _announce(self, name: str, places: list[Path], total: int, replaced: int, copies: Path) -> None:
+        root = self.job.root
+        if places:
+            shown = [printable(str(place.relative_to(root))) for place in places[:-6:-1]]
+            more = [f"{len(places) - len(shown):,} more"] * (len(places) > len(shown))
+            log.info(
+                f"Fetched {count(len(places), 'file')} ({size(total)}) from {name}: {listing(shown + more)}."
+            )
+        if replaced:
+            folder = copies.relative_to(root) / "replaced"
+            log.info(f"Moved {count(replaced, 'older file')} out of their way, to {folder}.")

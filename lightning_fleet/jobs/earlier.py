@@ -1,0 +1,110 @@
+"""Jobs of this folder that an earlier command left unfinished. Their results come before a new job starts."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Self
+
+from lightning_fleet.invitation import Code
+from lightning_fleet.jobs.claim import Claim
+from lightning_fleet.jobs.collector import Collector
+from lightning_fleet.jobs.errand import OnSent
+from lightning_fleet.jobs.lobby import Lobby
+from lightning_fleet.jobs.messages import Offer
+from lightning_fleet.jobs.owned import OwnedJob
+from lightning_fleet.jobs.project import Project
+from lightning_fleet.net import PeerId
+from lightning_fleet.terminal import listing, log
+
+_LOOK_SECONDS, _POLL_SECONDS = 10.0, 0.1
+
+
+def earlier_code(root: Path) -> Code | None:
+    """The code of the fleet that may have this folder's results, for a command that would make a new one."""
+    jobs = [job for job in OwnedJob.left_in(root) if not job.is_settled]
+    return Code.parse(jobs[-1].record.code) if jobs else None
+
+
+class EarlierJobs:
+    """Entering it takes them on. `offer` is the job that is asked for now."""
+
+    def __init__(self, lobby: Lobby, project: Project, offer: Offer, on_sent: OnSent) -> None:
+        self.collectors: list[Collector] = []
+        self.exit_code: int | None = None  # once it is clear that no new job is to start
+        self._lobby = lobby
+        self._project = project
+        self._offer = offer
+        self._on_sent = on_sent
+        self._tried: set[Claim] = set()
+        self._has_looked = False
+
+    def __enter__(self) -> Self:
+        for job in OwnedJob.left_in(self._project.root):
+            job.attend()
+            self.collectors.append(Collector(self._lobby, job, self._on_sent))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self.collectors:
+            self.collectors.pop().job.leave()
+
+    def collect(self) -> bool:
+        """Whether one of their lenders was found. Its job is seen to its end, and its files are fetched."""
+        if not self._has_looked:
+            self._has_looked = True
+            self._look()
+        self._poll()
+        found = [
+            each
+            for each in self.collectors
+            if any(claim.is_found and claim not in self._tried for claim in each.open_claims)
+        ]
+        for collector in found:
+            self._finish(collector)
+        return bool(found)
+
+    def may_owe(self, peer: PeerId) -> bool:
+        """Whether a lender has yet to say if it has results, which could make a new job needless."""
+        claims = (claim for each in self.collectors for claim in each.open_claims)
+        return any(peer not in claim.answered for claim in claims if not claim.is_found)
+
+    def settle(self) -> None:
+        """A new job starts."""
+        if owing := [claim.name for claim in self._unsettled()]:
+            log.warning(
+                f"Starting anew. The last job's files on {listing(owing)} will come with a later run."
+            )
+        for collector in self.collectors:
+            collector.job.record.state = "settled"
+
+    def _unsettled(self) -> list[Claim]:
+        return [claim for each in self.collectors if not each.job.is_settled for claim in each.open_claims]
+
+    def _look(self) -> None:
+        if claims := self._unsettled():
+            log.info(
+                f"Looking for {listing(claim.name for claim in claims)}, where this folder's last job ran."
+            )
+        deadline = time.monotonic() + _LOOK_SECONDS
+        while not all(claim.is_found for claim in claims) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._lobby.ask()
+            self._poll()
+
+    def _poll(self) -> None:
+        for collector in self.collectors:
+            collector.poll()
+
+    def _finish(self, collector: Collector) -> None:
+        job, is_open = collector.job, not collector.job.is_settled
+        is_same = is_open and job.is_same(self._project, self._offer.arguments, self._offer.environment)
+        if is_open:
+            log.info("Found the job that was started here before. Its results come first.")
+        exit_code = collector.finish()
+        self._tried.update(claim for claim in collector.claims if claim.is_found)
+        if is_same and not exit_code:
+            log.info("That was this same job, and its results are here. Run the command again to start anew.")
+            self.exit_code = 0
+        elif is_open and exit_code and any(claim.is_found for claim in collector.open_claims):
+            self.exit_code = exit_code  # they could not be fetched, and a new job must not bury them

@@ -1,0 +1,198 @@
+"""Where each file that a lender wrote goes in the owner's folder.
+
+Every machine runs the script, so most of a lender's files are copies of what the owner wrote too. What
+counts is what rank 0 wrote, wherever that was at the time, and what only one machine has.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import itertools
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_fleet.jobs.depot import receive
+from lightning_fleet.jobs.kept import digest_of
+from lightning_fleet.jobs.messages import File, Output
+from lightning_fleet.jobs.owned import OwnedJob
+from lightning_fleet.net import Bytes
+
+COPIES = "macfleet-copies"
+_DAY = 86_400
+_CHECKPOINT = re.compile(r"((?:checkpoint|ckpt|epoch|step|model)[-_=]?)(\d+)(\.\w+)?")
+_NUMBER, _LAST_NUMBER = re.compile(r"\d+"), re.compile(r"\d+(?=(\.\w+)?$)")
+_VERSION_CONTROL = {".git", ".hg"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A lender, and how its script and the owner's ended."""
+
+    name: str
+    has_succeeded: bool
+    has_finished_job: bool  # as rank 0, in the owner's place
+    is_job_finished: bool  # by any machine
+    was_owner_cut_short: bool  # killed or fallen out, so that its files may be stale or half written
+
+
+class Merger:
+    """No file of the owner's is lost: one that gives way moves into the folder of copies."""
+
+    def __init__(self, job: OwnedJob) -> None:
+        self._job = job
+        self._root = job.root
+        self._ended = job.ended
+        self._stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(job.record.began))
+        self.copies = self._root / COPIES / self._stamp
+        self._matching = functools.cache(self._find_matching)
+        days = {time.gmtime(job.record.began + shift * _DAY)[:3] for shift in (-1, 0, 1)}
+        dates = "|".join(f"{year}[-_.]?{month:02}[-_.]?{day:02}" for year, month, day in days)
+        # What each machine names for itself: Lightning's versions, and the time at which the run began.
+        self._own_names = re.compile(
+            rf"(?<![^/])version_\d+(?![^/])|(?:{dates})[-_T/ ]?\d\d(?:[-_:.]?\d\d){{1,2}}|(?<=tfevents\.)[^/]+"
+        )
+
+    def plan(self, outputs: Sequence[Output], source: Source) -> dict[str, Path]:
+        """The place for each file that is wanted, by its path on the lender."""
+        theirs = {prefix for each in outputs for prefix in _prefixes(each.file.path)}
+        places = {each.file.path: self._place(each, source, theirs) for each in outputs}
+        return {name: place for name, place in places.items() if place}
+
+    def write(self, file: File, place: Path, next_chunk: Callable[[], Bytes]) -> bool:
+        """Whether it took the place of another file."""
+        self._make_folder_for(place)
+        partial = place.with_name(f".{secrets.token_hex(4)}.partial")
+        try:
+            receive(file, partial, next_chunk)
+            if file.is_executable:
+                partial.chmod(partial.stat().st_mode | 0o100)
+            with partial.open("r+b") as opened:  # the lender deletes its copy on our word
+                os.fsync(opened.fileno())
+            if replaces := os.path.lexists(place):
+                self._make_folder_for(
+                    old := _unused(self.copies / "replaced" / place.relative_to(self._root))
+                )
+                place.replace(old)
+            partial.replace(place)
+        finally:
+            partial.unlink(missing_ok=True)
+        self._job.record.delivered.add(place.relative_to(self._root).as_posix())
+        return replaces
+
+    def _place(self, output: Output, source: Source, theirs: Collection[str]) -> Path | None:
+        file = output.file
+        folder = re.sub(r"[^\w-]", "_", source.name)
+        path, aside = self._counterpart(file.path), self.copies / f"from-{folder}" / file.path
+        if _holds(path, file) or _holds(aside, file):
+            return None
+        if not self._may_write(path):
+            is_copy = path.is_file() and self._is_written(path) and not output.as_rank_zero
+            return None if is_copy and not source.was_owner_cut_short else aside
+        if path.exists():
+            wins = self._wins(output, source, path)
+            return None if wins is None else path if wins and not self._job.is_settled else aside
+        if output.as_rank_zero or not source.is_job_finished:
+            return aside if self._job.is_settled else path
+        if self._was_pruned(file.path, theirs):
+            return None
+        return path if source.has_succeeded and not self._job.is_settled else aside
+
+    def _wins(self, output: Output, source: Source, path: Path) -> bool | None:
+        """Whether the lender's file takes the place of a different one here. None if it is a mere copy."""
+        name, written = path.relative_to(self._root).as_posix(), path.stat().st_mtime
+        if name in self._job.record.delivered:  # by a lender that got further
+            return False if output.as_rank_zero else None
+        if written > self._ended:  # by the user, or by a later run
+            return False
+        if self._is_written(path):
+            is_newer = time.time() - output.age > written
+            if output.as_rank_zero:
+                return source.has_finished_job or is_newer
+            return (source.was_owner_cut_short and (source.has_succeeded or is_newer)) or None
+        if output.as_rank_zero:
+            return True
+        if output.is_preparation:  # such as a download or a cache, which the owner had already
+            return None
+        # An earlier run's `part1` gives way if the owner has just written `part0`.
+        return name in self._job.record.shipped or bool(self._written_like(name, _NUMBER))
+
+    def _counterpart(self, name: str) -> Path:
+        """The same file as the owner's script would have named it."""
+        if not (found := list(self._own_names.finditer(name))):
+            return self._root / name
+        rest = name[found[-1].end() :].partition("/")[2]
+        if twins := self._written_like(name, self._own_names):
+            return twins[-1]
+        folders = self._written_like(name.removesuffix(f"/{rest}"), self._own_names) if rest else []
+        return folders[-1] / rest if folders else self._root / name
+
+    def _was_pruned(self, name: str, theirs: Collection[str]) -> bool:
+        """Whether it is part of an old checkpoint of a series in which both machines have a later one."""
+        for prefix in _prefixes(name):
+            old = self._root / prefix
+            if (match := _CHECKPOINT.fullmatch(old.name)) and not old.exists():
+                for other in self._written_like(prefix, _LAST_NUMBER):
+                    later = _CHECKPOINT.fullmatch(other.name)
+                    if (
+                        later
+                        and int(later[2]) > int(match[2])
+                        and other.relative_to(self._root).as_posix() in theirs
+                    ):
+                        return True
+        return False
+
+    def _written_like(self, name: str, variable: re.Pattern[str]) -> list[Path]:
+        """What the script here wrote under names that differ only in the variable parts, the newest last."""
+        return self._matching(variable, _masked(name, variable))
+
+    def _find_matching(self, variable: re.Pattern[str], masked: str) -> list[Path]:
+        found = (
+            path
+            for path in self._root.glob(re.sub("\0+", "*", glob.escape(masked)))
+            if _masked(path.relative_to(self._root).as_posix(), variable) == masked
+            and path.exists()
+            and self._is_written(path)
+        )
+        return sorted(found, key=lambda path: path.stat().st_mtime)
+
+    def _is_written(self, path: Path) -> bool:
+        return self._job.record.began <= path.stat().st_mtime <= self._ended
+
+    def _may_write(self, path: Path) -> bool:
+        """Not through a link that leads outside, into version control, or where something is in the way."""
+        real = Path(os.path.realpath(path))
+        return (
+            real.is_relative_to(self._root)
+            and _VERSION_CONTROL.isdisjoint(part.lower() for part in real.relative_to(self._root).parts)
+            and not path.is_dir()
+            and next(folder for folder in path.parents if os.path.lexists(folder)).is_dir()
+        )
+
+    def _make_folder_for(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_relative_to(self.copies):  # so that they are neither committed nor sent with the next job
+            (self.copies.parent / ".gitignore").write_text("*\n")
+
+
+def _holds(path: Path, file: File) -> bool:
+    return os.path.isfile(path) and path.stat().st_size == file.size and digest_of(path) == file.digest  # noqa: PTH113
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("/"), "{}/{}".format))
+
+
+def _masked(name: str, variable: re.Pattern[str]) -> str:
+    """With a null character, which no name has, for each variable part."""
+    return variable.sub(lambda match: "/".join("\0" * (1 + match[0].count("/"))), name)
+
+
+def _unused(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}") if number else path for number in itertools.count())
+    return next(each for each in names if not os.path.lexists(each))

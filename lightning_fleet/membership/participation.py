@@ -1,0 +1,108 @@
+"""What part a script has played in its fleet, kept in a file for the launcher that started it.
+
+An exit code cannot say whether the script was rank 0, and so saved, or whether it fell out of the fleet.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from lightning_fleet.errors import UNREADABLE, PeerError
+from lightning_fleet.net import PeerId
+
+VARIABLE = "LIGHTNING_FLEET_PARTICIPATION"  # the file's path
+
+
+class Participation(Struct, frozen=True):
+    """Times are on the machine's own clock."""
+
+    me: PeerId = ""
+    has_joined: bool = False
+    members: tuple[PeerId, ...] = ()  # of the last round; none while it only replays the others' rounds
+    led: tuple[tuple[float, float | None], ...] = ()  # from when until when it was rank 0
+    trained_at: float | None = None  # its first round with samples
+    rounds: int = 0  # when it left
+    left_early: bool = False  # for another reason than the script's end
+    fell_out: bool = False  # that reason was the fleet's, not the script's
+    exit_code: int | None = None  # as far as Python knows it, for a launcher that did not live to see it
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.members[:1] == (self.me,)
+
+    def led_at(self, when: float) -> bool:
+        return any(start <= when and (end is None or when <= end) for start, end in self.led)
+
+
+def read(path: Path) -> Participation:
+    """An empty one if the script has asked for no fleet."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Participation)
+    except (OSError, *UNREADABLE):
+        return Participation()
+
+
+class Recorder:
+    """Writes at each change, which is rare, so that a process that is killed has told all but its end."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._pid = os.getpid()
+        self._now = Participation()
+
+    def note_round(self, me: PeerId, members: tuple[PeerId, ...], samples: int) -> None:
+        before, members = self._now, members if me in members else ()
+        is_first_step = bool(members and samples and before.trained_at is None)
+        if members == before.members and not is_first_step:
+            return
+        now, led, leads = time.time(), before.led, members[:1] == (me,)
+        if leads and not before.is_rank_zero:
+            led = (*led, (now - 1, None))  # a disk's clock is coarser
+        elif before.is_rank_zero and not leads:
+            led = (*led[:-1], (led[-1][0], now))
+        trained_at = now if is_first_step else before.trained_at
+        self._write(me=me, has_joined=True, members=members, led=led, trained_at=trained_at)
+
+    def note_close(self, rounds: int, *, is_early: bool) -> None:
+        errors = sys.exception(), getattr(sys, "last_value", None)
+        is_outside = self._now.has_joined and not self._now.members
+        fell_out = is_outside or any(isinstance(error, PeerError) for error in errors)
+        self._write(rounds=rounds, left_early=is_early, fell_out=fell_out)
+
+    def note_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self._write(
+            exit_code=int(error is not None or self._now.left_early),
+            fell_out=self._now.fell_out or isinstance(error, PeerError),
+        )
+
+    def _write(self, **changes: Any) -> None:
+        self._now = msgspec.structs.replace(self._now, **changes)
+        if self._path is None or os.getpid() != self._pid:
+            return
+        partial = self._path.with_suffix(".partial")
+        for _ in range(20):  # Windows refuses while the launcher is reading
+            with contextlib.suppress(OSError):
+                partial.write_bytes(msgspec.json.encode(self._now))
+                partial.replace(self._path)
+                return
+            time.sleep(0.01)
+
+
+@functools.cache
+def recorder() -> Recorder:
+    """One for the process, which may open one fleet after another."""
+    path = os.environ.get(VARIABLE)
+    made = Recorder(Path(path) if path else None)
+    atexit.register(made.note_exit)
+    return made

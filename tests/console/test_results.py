@@ -1,0 +1,151 @@
+"""A job's files end up with its owner, whatever happens to the owner meanwhile."""
+
+import json
+import re
+
+import pytest
+
+from lightning_fleet.testing import PATIENCE
+from tests.console.parts import lend, macfleet, outcome, own_state, write  # noqa: F401
+from tests.host.waiting import wait_for
+
+pytestmark = [pytest.mark.posix, pytest.mark.usefixtures("own_state")]
+
+# It trains as the adapters do, without a framework. Its first argument says what befalls whom.
+JOB = """
+    import os, pathlib, signal, sys, time
+    from lightning_fleet import PeerError
+    from lightning_fleet.settings import Settings
+    from lightning_fleet.training.rounds import connect
+
+    event, gate = sys.argv[1], pathlib.Path(sys.argv[2])
+    name = os.environ["MACFLEET_NAME"]
+    rounds = connect(Settings.resolve())
+    rounds.exchange("the start")
+    if event == "missing file" and name != "owner":
+        open("data/absent.csv")
+    for step in range(6):
+        rounds.agree("a step", samples=len)
+        pathlib.Path("everyones.ckpt").write_text(f"{name} {step}")
+        if rounds.rank == 0:
+            pathlib.Path("last.pt").write_text(f"{name} {step}")
+        if step == 2 and name == "owner":
+            if event == "killed":
+                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if event == "falls out":
+                raise PeerError("The others went on.")
+            if event == "bug":
+                raise ValueError("a bug")
+        if step == 2 and name != "owner" and event == "lender fails":
+            raise MemoryError
+        if step == 4:
+            pathlib.Path(f"part{name}.txt").write_text(name)
+            gate.with_name(f"{name}.waits").touch()
+            while not gate.exists():
+                time.sleep(0.05)
+    if rounds.rank == 0:
+        assert event != "bug in saving"
+        pathlib.Path("final.pt").write_text(name)
+        print("saved by", name)
+"""
+
+
+class Room:
+    """An owner's project, and one lender."""
+
+    def __init__(self, folder, code):
+        self.folder, self.code, self.gate = folder, code, folder / "gate"
+        self.project = write(folder / "project", {"job.py": JOB})
+
+    def lend(self):
+        return lend(self.folder, "air", self.code)
+
+    def run(self, event):
+        env = {"MACFLEET_NAME": "owner", "MACFLEET_CODE": self.code}
+        return macfleet("run", "-n", 2, "job.py", event, self.gate, env=env, cwd=self.project)
+
+    def files(self):
+        """By their paths, without the time in the folder of copies."""
+        paths = (path for path in self.project.rglob("*") if path.is_file() and path.name != "job.py")
+        return {
+            re.sub(r"/[\d_-]+/", "/", path.relative_to(self.project).as_posix()): path.read_text()
+            for path in paths
+            if path.name != ".gitignore"
+        }
+
+    def records(self):
+        return sorted(path.parts[-3] for path in self.folder.glob("*.state/*/*/*/job.json"))
+
+
+@pytest.fixture
+def room(tmp_path, code):
+    return Room(tmp_path, code)
+
+
+def test_the_exit_code_says_whether_the_results_are_there(room):
+    room.lend(), room.gate.touch()
+    by_owner = {"everyones.ckpt": "owner 5", "last.pt": "owner 5", "partowner.txt": "owner"}
+    by_air = {"everyones.ckpt": "air 5", "last.pt": "air 5", "partair.txt": "air", "final.pt": "air"}
+    by_air |= {f"macfleet-copies/replaced/{name}": "owner 2" for name in ("everyones.ckpt", "last.pt")}
+    for event, exit_code, files in [
+        ("nothing", 0, by_owner | {"final.pt": "owner", "partair.txt": "air"}),
+        ("lender fails", 0, by_owner | {"final.pt": "owner"}),
+        ("bug in saving", 1, by_owner | {"partair.txt": "air"}),
+        ("falls out", 0, by_air),
+        ("bug", 1, by_air),
+    ]:
+        job = room.run(event)
+        assert (job.wait(), room.files(), room.records()) == (exit_code, files, []), event
+        for path in set(room.project.rglob("*.*")) - {room.project / "job.py"}:
+            path.unlink()
+    assert "[air] saved by air" in job.output
+
+
+def test_a_lender_that_dies_before_its_first_step_stops_the_job(room):
+    room.lend()
+    job = room.run("missing file")
+    assert job.wait() == 1
+    assert "[air] FileNotFoundError" in job.output
+    assert "failed on air before its first step" in job.output
+
+
+def test_the_same_command_finds_the_orphaned_job_without_its_code_and_waits_for_it(room):
+    room.code = None
+    killed = room.run("killed")
+    code = re.search(r"macfleet join (\S+)", killed.wait_for_output("Waiting for"))[1]
+    lend(room.folder, "air", code)
+    assert killed.wait() == -9
+    again = room.run("killed")
+    again.wait_for_output("Waiting for air to finish the job")
+    room.gate.touch()
+    assert again.wait() == 0
+    assert (room.files()["final.pt"], room.files()["last.pt"], room.records()) == ("air", "air 5", [])
+    assert "has agreed" not in again.output
+
+
+def test_results_outlast_the_lenders_process_and_come_home_before_another_job(room):
+    lender = room.lend()
+    room.gate.touch()
+    room.run("killed").wait()
+    lender.wait_for_output("The job has finished")
+    lender.interrupt()
+    assert lender.wait() == 0
+    _, listed = outcome("results", "--json", env={"XDG_STATE_HOME": room.folder / "air.state"})
+    [kept] = json.loads(listed)["kept"]
+    assert (kept["owner"], kept["folder"] in lender.output) == ("owner", True)
+    room.lend()
+    other = room.run("nothing")
+    assert other.wait() == 0
+    assert re.search(r"Fetched 4 files .* from air: final\.pt.*air has agreed", other.output, re.DOTALL)
+    assert (room.files()["final.pt"], room.records()) == ("owner", [])
+
+
+def test_ctrl_c_stops_the_lenders_and_still_fetches_what_only_they_have(room):
+    lender, job = room.lend(), room.run("nothing")
+    wait_for(lambda: len(list(room.folder.glob("*.waits"))) == 2, PATIENCE)
+    job.interrupt()
+    assert job.wait() == 130
+    lender.wait_for_output("The job was stopped")
+    assert room.files().keys() == {"everyones.ckpt", "last.pt", "partowner.txt", "partair.txt"}
+    assert room.records() == []

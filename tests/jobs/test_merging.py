@@ -1,0 +1,212 @@
+"""Which of a lender's files come home, where they go, and what is kept on both sides meanwhile."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import time
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from lightning_fleet.console.fleet_commands import results
+from lightning_fleet.errors import FleetError, ProtocolError
+from lightning_fleet.invitation import Code
+from lightning_fleet.jobs import kept, storage
+from lightning_fleet.jobs.kept import KeptJob
+from lightning_fleet.jobs.merging import Merger, Source
+from lightning_fleet.jobs.messages import End, File, Offer, Output
+from lightning_fleet.jobs.owned import OwnedJob
+from lightning_fleet.jobs.project import Project
+from lightning_fleet.membership.participation import Recorder
+
+BEFORE, DURING, AFTER = 5000, 500, 0  # ages in seconds. The owner's script ran from 1,000 to 100 s ago.
+FOLLOWER = Source("air", True, has_finished_job=False, is_job_finished=True, was_owner_cut_short=False)
+FINISHER = dataclasses.replace(FOLLOWER, has_finished_job=True, was_owner_cut_short=True)
+SURVIVOR = Source("air", False, has_finished_job=False, is_job_finished=False, was_owner_cut_short=True)
+LEAVER = dataclasses.replace(FOLLOWER, has_succeeded=False)
+TODAY, ASIDE = time.strftime("%Y-%m-%d"), "aside"
+
+
+@pytest.fixture(autouse=True)
+def _own_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "root", lambda: tmp_path / "state")
+
+
+def put(path, text="ours", age=DURING):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    for each in (path, path.parent):
+        os.utime(each, (time.time() - age,) * 2)
+    return path
+
+
+@pytest.fixture
+def job(tmp_path):
+    script = put(tmp_path / "project/job.py", age=BEFORE)
+    job = OwnedJob.create(Project(script.parent, [script]), Code.generate(), ["job.py"], {})
+    job.record.began, job.record.exit_code = time.time() - 1000, 0
+    os.utime(job.folder / "alive", (time.time() - 100,) * 2)
+    return job
+
+
+def described(path, content=b"theirs"):
+    return File(path, len(content), hashlib.sha256(content).digest(), is_executable=False)
+
+
+def output(path, *, age=DURING - 1, led=False, early=False, content=b"theirs"):
+    return Output(described(path, content), age, as_rank_zero=led, is_preparation=early)
+
+
+def chunks(content=b"theirs"):
+    return iter([np.frombuffer(part, np.uint8) for part in (content, b"")]).__next__
+
+
+def place_of(job, source, first, *others):
+    place = Merger(job).plan([first, *others], source).get(first.file.path)
+    return place and re.sub("macfleet-copies/.*", ASIDE, place.relative_to(job.root).as_posix())
+
+
+@pytest.mark.parametrize(
+    ("own", "source", "theirs", "place"),
+    [
+        pytest.param({"a": DURING}, FOLLOWER, output("a"), None, id="everyone writes it"),
+        pytest.param({"a": BEFORE}, FINISHER, output("a", led=True, content=b"ours"), None, id="the same"),
+        pytest.param({"a": BEFORE}, FOLLOWER, output("a", early=True), None, id="a cache"),
+        pytest.param({"a": BEFORE}, FOLLOWER, output("a"), ASIDE, id="not the script's here"),
+        pytest.param({"p/3/a": DURING}, FOLLOWER, output("p/4/a"), "p/4/a", id="its own part"),
+        pytest.param({"p0": DURING, "p1": BEFORE}, FOLLOWER, output("p1"), "p1", id="its part, once more"),
+        pytest.param({}, LEAVER, output("a"), ASIDE, id="from one that left"),
+        pytest.param({}, SURVIVOR, output("rescue"), "rescue", id="a rescue"),
+        pytest.param({"a": DURING}, SURVIVOR, output("a"), "a", id="a later checkpoint"),
+        pytest.param({"a": DURING}, FOLLOWER, output("a", led=True), "a", id="the best, in a nap"),
+        pytest.param({"a": 200}, FOLLOWER, output("a", led=True), ASIDE, id="bettered after the nap"),
+        pytest.param({"a": 200}, FINISHER, output("a", led=True), "a", id="the owner's is partial"),
+        pytest.param({"a": BEFORE}, FINISHER, output("a", led=True), "a", id="last week's"),
+        pytest.param({"a": AFTER}, FINISHER, output("a", led=True), ASIDE, id="changed since"),
+        pytest.param({"a/b": BEFORE}, FINISHER, output("a", led=True), ASIDE, id="a folder in the way"),
+        pytest.param({"a": BEFORE}, FINISHER, output("a/b", led=True), ASIDE, id="a file in the way"),
+        pytest.param({}, FINISHER, output(".Git/hooks/a", led=True), ASIDE, id="version control"),
+        pytest.param(
+            {"l/version_0/a": BEFORE, "l/version_1/a": DURING},
+            FOLLOWER,
+            output("l/version_0/a"),
+            None,
+            id="logs",
+        ),
+        pytest.param(
+            {"version_0/a": BEFORE, "version_1/b": DURING},
+            FINISHER,
+            output("version_0/a", led=True),
+            "version_1/a",
+            id="into this run's logs",
+        ),
+        pytest.param(
+            {f"{TODAY}/10-00-01/a": DURING}, FOLLOWER, output(f"{TODAY}/10-00-03/a"), None, id="clocks"
+        ),
+        pytest.param(
+            {"2001-01-01T10-00": DURING},
+            FOLLOWER,
+            output("2001-01-01T11-00"),
+            "2001-01-01T11-00",
+            id="dated data",
+        ),
+    ],
+)
+def test_where_a_file_goes(job, own, source, theirs, place):
+    for name, age in own.items():
+        put(job.root / name, age=age)
+    assert place_of(job, source, theirs) == place
+
+
+def test_checkpoints_that_rank_zero_has_pruned_do_not_come_back(job):
+    put(job.root / "checkpoint-20/model")
+    old = output("checkpoint-10/model")
+    assert place_of(job, FOLLOWER, old, output("checkpoint-20/model")) is None
+    assert place_of(job, FOLLOWER, old) == "checkpoint-10/model"
+
+
+def test_what_comes_after_a_later_run_replaces_nothing(job):
+    put(job.root / "a", age=BEFORE)
+    job.record.state = "settled"
+    assert place_of(job, FINISHER, output("a", led=True)) == ASIDE
+
+
+@pytest.mark.posix
+def test_nothing_is_written_through_a_link_that_leads_outside(job, tmp_path):
+    (job.root / "out").symlink_to(tmp_path)
+    assert place_of(job, FINISHER, output("out/a", led=True)) == ASIDE
+
+
+def test_a_file_is_replaced_whole_or_not_at_all_and_the_old_one_is_kept(job):
+    merger, path = Merger(job), put(job.root / "a")
+    with pytest.raises(ProtocolError, match="changed while it was sent"):
+        merger.write(described("a"), path, chunks(b"the"))
+    assert (path.read_text(), sorted(each.name for each in job.root.iterdir())) == ("ours", ["a", "job.py"])
+    for content in (b"theirs", b"again"):
+        merger.write(described("a", content), path, chunks(content))
+    assert path.read_text() == "again"
+    assert [each.read_text() for each in sorted(merger.copies.glob("replaced/*"))] == ["ours", "theirs"]
+
+
+def test_a_job_is_the_same_despite_its_own_files_but_not_after_an_edit(job):
+    def is_same(*arguments):
+        return job.is_same(Project(job.root, sorted(job.root.iterdir())), ["job.py", *arguments], {})
+
+    put(job.root / "metrics.csv"), put(job.root / "run.log", age=AFTER)
+    assert (is_same(), is_same("--faster")) == (True, False)
+    data = put(job.root / "data.csv", age=AFTER)
+    assert not is_same()
+    data.unlink(), put(job.root / "job.py", "edited while it ran")
+    assert not is_same()
+
+
+def keep(tmp_path, token, **written):
+    shipped = {"job.py": b"script", "notes": b"before"}
+    for name, content in shipped.items():
+        put(tmp_path / "sent" / name, content.decode())
+    offer = Offer(token, "owner", ["job.py"], [described(*each) for each in shipped.items()], {}, {})
+    job = KeptJob.create(offer, tmp_path / "sent")
+    job.note_start(os.getpid())
+    for name, text in written.items():
+        put(job.files / name, text, age=AFTER)
+    return job
+
+
+def test_a_lender_lists_what_the_script_wrote_and_whether_as_rank_zero(tmp_path):
+    job = keep(tmp_path, "token")
+    put(job.files / "__pycache__/a.pyc"), put(job.files / "data", age=BEFORE)
+    recorder = Recorder(job.folder / storage.PARTICIPATION)
+    recorder.note_round("me", ("me",), samples=8)
+    put(job.files / "notes", "after", age=AFTER)
+    assert (KeptJob.find("token").status().end, KeptJob.find("other")) == (None, None)
+    job.note_end(End(0, ""))
+    found = [
+        (each.file.path, each.as_rank_zero, each.is_preparation) for each in KeptJob.find("token").outputs()
+    ]
+    assert found == [("data", False, True), ("notes", True, False)]
+    assert os.name == "nt" or job.folder.stat().st_mode & 0o077 == 0
+
+
+def test_a_full_store_refuses_jobs_and_deletes_nothing_until_it_is_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr(kept, "MAX_JOBS", 2)
+    monkeypatch.setattr(kept, "_EMPTY_SECONDS", -1)
+    running = keep(tmp_path, "running", model="soon")
+    for token, written in (("a", {"model": "a"}), ("b", {"model": "b"}), ("empty", {})):
+        keep(tmp_path, token, **written).note_end(End(0, ""))
+    with pytest.raises(FleetError, match="macfleet results --clear"):
+        kept.make_room()
+    assert len(KeptJob.every()) == 3
+    assert CliRunner().invoke(results, "--clear").output.count("Kept for owner: 1 B") == 2
+    assert KeptJob.every() == [running]
+
+
+def test_a_record_of_a_later_release_is_left_alone(tmp_path):
+    job = keep(tmp_path, "token", model="a")
+    job.note_end(End(0, ""))
+    record = job.folder / storage.RECORD
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
+    CliRunner().invoke(results, "--clear")
+    assert (KeptJob.find("token"), (job.files / "model").exists()) == (None, True)
