@@ -138,7 +138,7 @@ class Collector:
         own = self._own_exit_code
         if finisher is None or finisher.end is None:
             if not own and not self._has_finished_here:
-                log.error("This machine was not rank 0 at the script's end, and none finished in its place.")
+                log.error("No machine ran the script to its end as rank 0, so its results are missing.")
             return own or int(not self._has_finished_here or bool(self.failed_at_start()))
         log.info(f"{finisher.name} finished the job as rank 0, in this machine's place.")
         if finisher.end.output:
@@ -160,11 +160,13 @@ class Collector:
     @property
     def _was_cut_short(self) -> bool:
         """Whether the script here was killed or fell out, rather than ending or failing by itself."""
-        return self._own_exit_code < 0 or self.job.participation.fell_out
+        return self._own_exit_code < 0 or (self.job.participation.fell_out and not self._is_stopped)
 
     @property
     def _has_finished_here(self) -> bool:
         part = self.job.participation
+        if part.left_early and any(claim.participation.rounds > part.rounds + 1 for claim in self.claims):
+            return False  # Lightning exits with 0 after a SIGTERM
         return self.job.exit_code == 0 and (part.is_rank_zero or not part.has_joined) and not part.fell_out
 
     def _finisher(self) -> Claim | None:

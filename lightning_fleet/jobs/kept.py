@@ -50,6 +50,7 @@ class KeptJob:
         job = cls(storage.create(_KIND, _name(offer.channel)), record)
         try:
             shutil.move(project, job.files)
+            (job.folder / "running").touch()
             storage.save(job.folder, record)
         except BaseException:
             job.remove()
@@ -73,7 +74,8 @@ class KeptJob:
 
     @property
     def is_running(self) -> bool:
-        return self.record.end is None and (self.record.lender.is_alive or self.record.script.is_alive)
+        is_watched = self.record.lender.is_alive and (self.folder / "running").exists()
+        return self.record.end is None and (is_watched or self.record.script.is_alive)
 
     @property
     def is_waiting(self) -> bool:
@@ -100,7 +102,10 @@ class KeptJob:
                 if name in self.record.shipped and self.record.shipped[name] == digest_of(path):
                     path.unlink()
         has_written, self.record.end = any(self.paths()), end
-        storage.save(self.folder, self.record)  # from now on the owner may take it all away
+        try:
+            storage.save(self.folder, self.record)  # from now on the owner may take it all away
+        except OSError:  # on a full disk this is the only way to say that it has ended
+            (self.folder / "running").unlink()
         return has_written
 
     def status(self) -> Status:

@@ -118,7 +118,7 @@ class Lender:
             end = End(1, f"The script could not be run: {error}")
         finally:
             if job.note_end(end):
-                log.info(f"What the job wrote stays in {job.files} until {job.record.owner} has it.")
+                log.info(f"What the job wrote stays in {job.files} until its owner has fetched it.")
         if end.exit_code:
             log.warning(f"The job failed with exit code {end.exit_code}:\n{labelled('job', end.output)}")
         else:

@@ -54,9 +54,8 @@ class Merger:
         days = {time.gmtime(job.record.began + shift * _DAY)[:3] for shift in (-1, 0, 1)}
         dates = "|".join(f"{year}[-_.]?{month:02}[-_.]?{day:02}" for year, month, day in days)
         # What each machine names for itself: Lightning's versions, and the time at which the run began.
-        self._own_names = re.compile(
-            rf"(?<![^/])version_\d+(?![^/])|(?:{dates})[-_T/ ]?\d\d(?:[-_:.]?\d\d){{1,2}}|(?<=tfevents\.)[^/]+"
-        )
+        clock = r"[-_T/ ]?\d\d(?:[-_:.]?\d\d){1,2}"
+        self._own_names = re.compile(rf"(?<![^/])version_\d+(?![^/])|(?:{dates}){clock}|(?<=tfevents\.)[^/]+")
 
     def plan(self, outputs: Sequence[Output], source: Source) -> dict[str, Path]:
         """The place for each file that is wanted, by its path on the lender."""

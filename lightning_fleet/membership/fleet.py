@@ -16,6 +16,7 @@ import msgspec
 from lightning_fleet.errors import UNREADABLE, FleetError, PeerError, RendezvousError
 from lightning_fleet.membership import forming, participation
 from lightning_fleet.membership.election import Membership
+from lightning_fleet.membership.jitter import protect_global_random
 from lightning_fleet.membership.journal import Journal
 from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
 from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
@@ -61,6 +62,7 @@ class Fleet:
     def open(self) -> None:
         """Wait until this machine is in the first view, or has found the fleet already running."""
         show_messages()
+        protect_global_random()
         if self.settings.code is None:
             log.info(forming.invitation(self.code, self.settings))
         self._state.start_looking(math.inf)

@@ -33,7 +33,7 @@ class Participation(Struct, frozen=True):
     trained_at: float | None = None  # its first round with samples
     rounds: int = 0  # when it left
     left_early: bool = False  # for another reason than the script's end
-    fell_out: bool = False  # that reason was the fleet's, not the script's
+    fell_out: bool = False  # that reason was no fault of the script's
     exit_code: int | None = None  # as far as Python knows it, for a launcher that did not live to see it
 
     @property
@@ -76,7 +76,7 @@ class Recorder:
     def note_close(self, rounds: int, *, is_early: bool) -> None:
         errors = sys.exception(), getattr(sys, "last_value", None)
         is_outside = self._now.has_joined and not self._now.members
-        fell_out = is_outside or any(isinstance(error, PeerError) for error in errors)
+        fell_out = is_outside or any(isinstance(error, PeerError | KeyboardInterrupt) for error in errors)
         self._write(rounds=rounds, left_early=is_early, fell_out=fell_out)
 
     def note_exit(self) -> None:

@@ -59,7 +59,9 @@ class _Seeder:
     def _global_stream(self, site: bytes, is_reading: bool) -> object:
         """A look that draws nothing. Unless data is being read, rank 0 alone may have drawn from it."""
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
-        if generator := getattr(torch, "default_generator", None):
+        if (
+            generator := getattr(torch, "default_generator", None)
+        ) and "lightning_fleet.mlx" not in sys.modules:
             if is_reading:
                 return _state_of_torch(generator)
             return None if generator.initial_seed() == self.seed_of("torch") else generator.initial_seed()

@@ -35,6 +35,9 @@ JOB = """
                 os.kill(os.getpid(), signal.SIGKILL)
             if event == "falls out":
                 raise PeerError("The others went on.")
+            if event == "terminated":  # as Lightning does
+                rounds.fleet.close("stopped by its user")
+                sys.exit(0)
             if event == "bug":
                 raise ValueError("a bug")
         if step == 2 and name != "owner" and event == "lender fails":
@@ -45,7 +48,7 @@ JOB = """
             while not gate.exists():
                 time.sleep(0.05)
     if rounds.rank == 0:
-        assert event != "bug in saving"
+        assert event not in ("bug in saving", "terminated")
         pathlib.Path("final.pt").write_text(name)
         print("saved by", name)
 """
@@ -100,6 +103,13 @@ def test_the_exit_code_says_whether_the_results_are_there(room):
         for path in set(room.project.rglob("*.*")) - {room.project / "job.py"}:
             path.unlink()
     assert "[air] saved by air" in job.output
+
+
+def test_a_script_that_leaves_early_with_0_has_not_finished_the_job(room):
+    room.lend(), room.gate.touch()
+    job = room.run("terminated")
+    assert (job.wait(), room.files()["last.pt"]) == (1, "air 5")
+    assert "No machine ran the script to its end" in job.output
 
 
 def test_a_lender_that_dies_before_its_first_step_stops_the_job(room):

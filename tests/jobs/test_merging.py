@@ -203,6 +203,15 @@ def test_a_full_store_refuses_jobs_and_deletes_nothing_until_it_is_cleared(tmp_p
     assert KeptJob.every() == [running]
 
 
+def test_a_job_ends_on_a_full_disk_too(tmp_path):
+    job = keep(tmp_path, "token", model="a")
+    job.note_start(2**22 + 1)
+    (job.folder / f"{storage.RECORD}.partial").mkdir()  # so that nothing can be saved
+    assert KeptJob.find("token").is_running
+    job.note_end(End(1, ""))
+    assert KeptJob.find("token").is_waiting
+
+
 def test_a_record_of_a_later_release_is_left_alone(tmp_path):
     job = keep(tmp_path, "token", model="a")
     job.note_end(End(0, ""))

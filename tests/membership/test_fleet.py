@@ -167,3 +167,13 @@ def test_when_the_leader_leaves_the_rest_elect_another_and_know_why(code):
         eventually(lambda: are_one_fleet(b, c))
         assert channel.closed
         assert b.fate(a.me) == "left (stopped by its user)"
+
+
+def test_what_discovery_draws_does_not_move_the_scripts_random_stream(code):
+    fleet, drawn = machine("a", code, nodes=1), []
+    with opening(fleet) as futures:
+        finish(futures)
+        random.seed(0)
+        fleet.mesh.call_soon(lambda: drawn.append(random.randint(20, 120)))  # as zeroconf does
+        eventually(lambda: drawn)
+    assert random.sample(range(99), 9) == random.Random(0).sample(range(99), 9)
