@@ -31,7 +31,7 @@ class ProcessId(NamedTuple):
             process = psutil.Process(pid)
             return cls(process.pid, process.create_time())
         except psutil.Error:
-            return cls(0, 0.0)
+            return cls(pid or 0, 0.0)
 
     @property
     def is_alive(self) -> bool:

@@ -26,7 +26,7 @@ from lightning_fleet.startup import current_seeds
 from lightning_fleet.terminal import listing, log, printable, show_messages
 
 T = TypeVar("T")
-_LINGER_SECONDS = 5.0
+_LINGER_SECONDS, _DROPPED_SECONDS = 5.0, 15.0
 _REMINDER_SECONDS = 15.0
 _ROLES: dict[Phase, Role] = {Phase.FORMING: "waiting", Phase.READY: "training", Phase.STANDBY: "catching up"}
 
@@ -91,7 +91,7 @@ class Fleet:
                 self.closed = True
                 self._send((peer, Goodbye(reason and printable(reason))) for peer in self.mesh.peers())
                 self._publish(time.monotonic())
-            self.mesh.close(linger=self.settings.timeout if reason is None else 0.5)
+            self.mesh.close(linger=self._linger() if reason is None else 0.5)
 
     @property
     def view(self) -> View | None:
@@ -281,6 +281,15 @@ class Fleet:
         state = self._state
         members = state.reachable.intersection(state.view.members if state.view else ())
         return all(state.peers[peer].progress >= state.progress for peer in members)
+
+    def _linger(self) -> float:
+        """How long to go on sending. A machine that was dropped may sleep for hours, and is owed nothing."""
+        with self._changed:
+            state = self._state
+            is_needed = (
+                state.profile.fixed or state.in_phase(Phase.STANDBY) or not self._others_have_caught_up()
+            )
+        return self.settings.timeout if is_needed else min(self.settings.timeout, _DROPPED_SECONDS)
 
     def _close_at_exit(self) -> None:
         error = getattr(sys, "last_value", None)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,12 +16,18 @@ from lightning_fleet.console.fleet_commands import results
 from lightning_fleet.errors import FleetError, ProtocolError
 from lightning_fleet.invitation import Code
 from lightning_fleet.jobs import kept, storage
+from lightning_fleet.jobs.collector import Collector
 from lightning_fleet.jobs.kept import KeptJob
+from lightning_fleet.jobs.lobby import Lobby
 from lightning_fleet.jobs.merging import Merger, Source
 from lightning_fleet.jobs.messages import End, File, Offer, Output
 from lightning_fleet.jobs.owned import OwnedJob
 from lightning_fleet.jobs.project import Project
+from lightning_fleet.jobs.result_server import ResultServer
 from lightning_fleet.membership.participation import Recorder
+from lightning_fleet.settings import Settings
+from lightning_fleet.testing import PATIENCE
+from tests.host.waiting import wait_for
 
 BEFORE, DURING, AFTER = 5000, 500, 0  # ages in seconds. The owner's script ran from 1,000 to 100 s ago.
 FOLLOWER = Source("air", True, has_finished_job=False, is_job_finished=True, was_owner_cut_short=False)
@@ -219,3 +226,26 @@ def test_a_record_of_a_later_release_is_left_alone(tmp_path):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
     CliRunner().invoke(results, "--clear")
     assert (KeptJob.find("token"), (job.files / "model").exists()) == (None, True)
+
+
+@pytest.mark.posix
+def test_a_lender_keeps_its_files_unless_all_that_are_wanted_have_arrived(job, tmp_path, code, monkeypatch):
+    whole, odd = keep(tmp_path, "whole", model="a"), keep(tmp_path, "odd", **{"..\\up": "b"})
+    for each in (whole, odd):
+        each.note_end(End(0, ""))
+    settings = Settings.resolve(code=code)
+
+    def collect(token):
+        job.record.state, job.record.lenders = "open", {token: "air"}
+        collector = Collector(owner, job, lambda *_: None)
+        wait_for(lambda: owner.ask() or collector.poll() or collector.claims[0].is_found, PATIENCE)
+        return collector.finish()
+
+    with Lobby(settings, "lent") as lender, ResultServer(lender), Lobby(settings, "owner") as owner:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", mock.Mock(side_effect=OSError("No space left on device")))
+            assert (collect("whole"), whole.is_waiting, list(job.record.lenders)) == (1, True, ["whole"])
+        assert (collect("odd"), odd.is_waiting) == (1, True)
+        assert (collect("whole"), job.record.lenders) == (0, {})
+        wait_for(lambda: not whole.folder.exists(), PATIENCE)
+    assert sorted(path.name for path in job.root.iterdir()) == ["job.py", "model"]

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -177,3 +178,11 @@ def test_what_discovery_draws_does_not_move_the_scripts_random_stream(code):
         fleet.mesh.call_soon(lambda: drawn.append(random.randint(20, 120)))  # as zeroconf does
         eventually(lambda: drawn)
     assert random.sample(range(99), 9) == random.Random(0).sample(range(99), 9)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_only_a_fixed_fleet_waits_out_its_timeout_for_a_machine_that_sleeps(code, fixed):
+    fleet = machine("a", code, fixed=fixed, nodes=1, timeout=300)
+    with mock.patch.object(fleet.mesh, "close", wraps=fleet.mesh.close) as close, opening(fleet) as futures:
+        finish(futures)
+    close.assert_called_once_with(linger=300 if fixed else 15)
