@@ -155,7 +155,7 @@ class Owner:
             self._invite()
             self._start_ready(collector, nodes)
             collector.poll()
-            has_formed = not heard.isdisjoint(_AT_WORK)
+            has_formed = collector.job.participation.has_joined or not heard.isdisjoint(_AT_WORK)
             failed = [claim for claim in collector.claims if claim.end and claim.end.exit_code]
             running = [claim for claim in collector.claims if claim.is_found and not claim.end]
             if not has_formed and failed and 1 + len(running) < nodes:
