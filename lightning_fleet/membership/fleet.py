@@ -14,16 +14,19 @@ from typing import TypeVar
 import msgspec
 
 from lightning_fleet.errors import UNREADABLE, FleetError, PeerError, RendezvousError
-from lightning_fleet.membership import forming
+from lightning_fleet.membership import forming, participation
 from lightning_fleet.membership.election import Membership
+from lightning_fleet.membership.jitter import protect_global_random
+from lightning_fleet.membership.journal import Journal
 from lightning_fleet.membership.messages import Goodbye, Message, Phase, Profile, View
 from lightning_fleet.membership.presence import Ask, Introducer, Presence, Role, decode_signal
 from lightning_fleet.net import Channel, Mesh, PeerId
 from lightning_fleet.settings import Settings
+from lightning_fleet.startup import current_seeds
 from lightning_fleet.terminal import listing, log, printable, show_messages
 
 T = TypeVar("T")
-_LINGER_SECONDS = 5.0
+_LINGER_SECONDS, _DROPPED_SECONDS = 5.0, 15.0
 _REMINDER_SECONDS = 15.0
 _ROLES: dict[Phase, Role] = {Phase.FORMING: "waiting", Phase.READY: "training", Phase.STANDBY: "catching up"}
 
@@ -35,7 +38,9 @@ class ViewEnded(FleetError):
 class Fleet:
     """This process's place in a fleet. With `fixed`, the members are those of the first view, for good."""
 
-    def __init__(self, settings: Settings, *, fixed: bool = False, least: int = 1) -> None:
+    def __init__(
+        self, settings: Settings, *, fixed: bool = False, least: int = 1, launcher: bool = False
+    ) -> None:
         self.settings = settings
         self.code = settings.code or forming.own_code()
         self.mesh = Mesh(self.code, settings, self)
@@ -43,9 +48,8 @@ class Fleet:
         self.closed = False
         self.introducer = Introducer(self.mesh)
         is_founder = settings.code is None if settings.lead is None else settings.lead
-        profile = Profile(
-            settings.name, settings.nodes, fixed, is_founder, guest=settings.lead is False, least=least
-        )
+        is_guest, seeds = settings.lead is False, current_seeds()
+        profile = Profile(settings.name, settings.nodes, fixed, is_founder, is_guest, least, launcher, seeds)
         self._state = Membership(self.me, profile, time.monotonic())
         self._changed = threading.Condition()
         self._view_channel: tuple[View, Channel] | None = None
@@ -53,10 +57,12 @@ class Fleet:
         self._gone: set[PeerId] = set()
         self._fatal_loss: str | None = None
         self._pid = os.getpid()
+        self._recorder = participation.Recorder(None) if launcher else participation.recorder()
 
     def open(self) -> None:
         """Wait until this machine is in the first view, or has found the fleet already running."""
         show_messages()
+        protect_global_random()
         if self.settings.code is None:
             log.info(forming.invitation(self.code, self.settings))
         self._state.start_looking(math.inf)
@@ -68,6 +74,8 @@ class Fleet:
         except BaseException as error:
             self.close(str(error) or type(error).__name__)
             raise
+        if self.first_view is not None:
+            self._recorder.note_round(self.me, self.first_view.members, 0)
 
     def close(self, reason: str | None = None) -> None:
         """Leave. A `reason` tells the others that the script did not simply end."""
@@ -75,6 +83,7 @@ class Fleet:
             return
         atexit.unregister(self._close_at_exit)
         reason = reason or self._fatal_loss  # or those who hear of our leaving first would blame us
+        self._recorder.note_close(self._state.progress, is_early=reason is not None)
         try:
             self.wait_for(self._others_have_caught_up, _LINGER_SECONDS)
         finally:
@@ -82,7 +91,7 @@ class Fleet:
                 self.closed = True
                 self._send((peer, Goodbye(reason and printable(reason))) for peer in self.mesh.peers())
                 self._publish(time.monotonic())
-            self.mesh.close(linger=self.settings.timeout if reason is None else 0.5)
+            self.mesh.close(linger=self._linger() if reason is None else 0.5)
 
     @property
     def view(self) -> View | None:
@@ -104,6 +113,10 @@ class Fleet:
         """The peers in reach that are in `phase`, the most senior first."""
         with self._changed:
             return self._state.in_phase(phase)
+
+    def scripts(self) -> list[Profile]:
+        with self._changed:
+            return self._state.scripts()
 
     def departed(self) -> frozenset[PeerId]:
         with self._changed:
@@ -129,6 +142,9 @@ class Fleet:
         return "stopped answering (asleep, frozen or off the network)"
 
     def report_progress(self, rounds: int) -> None:
+        journal = self._state.journal
+        if journal is not None and journal.position.rounds == rounds:
+            self._recorder.note_round(self.me, journal.electorate, journal.position.samples)
         self._state.progress = rounds
 
     def progress_of(self, peer: PeerId) -> int:
@@ -136,6 +152,7 @@ class Fleet:
         return heartbeat.progress if heartbeat else 0
 
     def stand_by(self) -> None:
+        self._recorder.note_round(self.me, (), 0)
         self._update(self._state.stand_by)
 
     def get_ready(self) -> None:
@@ -147,6 +164,9 @@ class Fleet:
 
     def note_shortfall(self, view: View, waiting: Collection[PeerId]) -> None:
         self._update(lambda: self._state.note_shortfall(view, waiting))
+
+    def note_journal(self, journal: Journal) -> None:
+        self._state.note_journal(journal)
 
     def wait_for(self, condition: Callable[[], T], timeout: float) -> T:
         """The first true value of `condition`, which is tried at each change, or its last one."""
@@ -261,6 +281,15 @@ class Fleet:
         state = self._state
         members = state.reachable.intersection(state.view.members if state.view else ())
         return all(state.peers[peer].progress >= state.progress for peer in members)
+
+    def _linger(self) -> float:
+        """How long to go on sending. A machine that was dropped may sleep for hours, and is owed nothing."""
+        with self._changed:
+            state = self._state
+            is_needed = (
+                state.profile.fixed or state.in_phase(Phase.STANDBY) or not self._others_have_caught_up()
+            )
+        return self.settings.timeout if is_needed else min(self.settings.timeout, _DROPPED_SECONDS)
 
     def _close_at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
