@@ -112,6 +112,8 @@ def _entry(node: yaml.Node, line: int, path: Path) -> Entry:
     if isinstance(node, yaml.ScalarNode):
         if re.search("[\0\ud800-\udfff]", node.value):  # No file name or variable can hold these.
             raise _at(path, line).error(_BAD_ESCAPE)
+        if text_file.UNREADABLE in node.value:  # In a comment it does no harm.
+            raise _at(path, line).error("its encoding cannot be told. Save the file as UTF-8.")
         return _at(path, line, None if node.tag.endswith(":null") else node.value.strip() or None)
     if isinstance(node, yaml.SequenceNode):
         return _at(path, line, [_entry(item, item.start_mark.line, path) for item in node.value])

@@ -94,6 +94,7 @@ def test_an_empty_section_or_another_programs_file_changes_nothing(read, content
         ('fleet:\n  name: "\\UFFFFFFFF"\n', "line 2: a backslash"),
         ('fleet:\n  name: "\\ud800"\n', "line 2: a backslash"),
         ("%YAML 1." + "9" * 5000 + "\n---\nfleet:\n", "line 1: .*a number"),
+        ("fleet:\n  name: No\u010d\n".encode("cp1250"), "line 2: its encoding cannot be told. Save"),
         ("fleet:\n" + "#" * 70_000, "over the limit of 64 KiB"),
     ],
     ids=lambda value: repr(value[:24]),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import sys
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +15,28 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_fleet.errors import SettingsError
-from lightning_fleet.jobs import texts
+from lightning_fleet.jobs import texts, token_rows
 from lightning_fleet.jobs.program import program
 from lightning_fleet.jobs.recipe import Recipe
+from lightning_fleet.jobs.token_rows import TokenRows
 from lightning_fleet.registration import NAME, load
 from lightning_fleet.terminal import log
 
 CHECKPOINT = "last.ckpt"
+_ROWS_VERSION = 2  # of how data becomes rows. The first held out rows, not records, and wrote no version.
 
 
 class Adapted(LightningModule):
-    def __init__(self, recipe: Recipe, rows: Tensor) -> None:
+    """The recipe's model, with a LoRA adapter."""
+
+    def __init__(self, recipe: Recipe, rows: TokenRows) -> None:
         super().__init__()
         self.recipe = recipe
-        data = hashlib.sha256(rows.numpy().data).hexdigest(), *rows.shape
+        data = rows.digest(), len(rows), recipe.max_length
         lora = recipe.lora_rank, recipe.lora_alpha, *recipe.lora_targets
         self._identity = [recipe.model, recipe.learning_rate, *data, *lora]
         self.strict_loading = False  # checkpoints hold the adapter alone
@@ -49,13 +53,13 @@ class Adapted(LightningModule):
         except ValueError as error:
             raise SettingsError(f"Cannot use lora_targets with {recipe.model}: {error}") from None
 
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        loss: Tensor = self.model(batch[0], labels=batch[0]).loss
+    def training_step(self, batch: Tensor) -> Tensor:
+        loss: Tensor = self.model(batch, labels=batch).loss
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: list[Tensor]) -> None:
-        self.log("held_out_loss", self.model(batch[0], labels=batch[0]).loss, prog_bar=True, sync_dist=True)
+    def validation_step(self, batch: Tensor) -> None:
+        self.log("held_out_loss", self.model(batch, labels=batch).loss, prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(
@@ -67,8 +71,15 @@ class Adapted(LightningModule):
             name: each for name, each in checkpoint["state_dict"].items() if "lora_" in name
         }
         checkpoint["adapter"] = self._identity
+        checkpoint["rows_version"] = _ROWS_VERSION
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "adapter" in checkpoint and checkpoint.get("rows_version") != _ROWS_VERSION:
+            raise SettingsError(
+                f"{self.recipe.output} holds a run of another release of lightning-fleet, which held out "
+                "other data, so it cannot be resumed here. Finish it with that release, or choose another "
+                "output to start again. An adapter that it saved still loads."
+            )
         if checkpoint.get("adapter") != self._identity:
             raise SettingsError(
                 f"{self.recipe.output} holds a run with another model, data, learning rate or LoRA setting. "
@@ -76,44 +87,38 @@ class Adapted(LightningModule):
             )
 
 
-def read_data(recipe: Recipe) -> list[texts.Text]:
+def read_data(recipe: Recipe) -> Iterator[texts.Text]:
+    """Record by record, so that the data is never in memory as text."""
     if Path(recipe.data).is_file():
-        return texts.read_texts(Path(recipe.data), recipe.text_field)
+        return texts.stream_texts(Path(recipe.data), recipe.text_field, recipe.encoding)
+    return texts.without_empty(_read_data_set(recipe), recipe.data, "record")
+
+
+def _read_data_set(recipe: Recipe) -> Iterator[tuple[int, texts.Text]]:
     is_folder = Path(recipe.data).is_dir()  # whose path has a colon on Windows
     name, _, configuration = (recipe.data, "", "") if is_folder else recipe.data.partition(":")
+    options = {"encoding": recipe.encoding} if recipe.encoding else {}
     try:
-        records = load("datasets.load_dataset")(name, configuration or None, split="train")
-        return [text for record in records if (text := texts.tidy(texts.text_of(record, recipe.text_field)))]
+        records = load("datasets.load_dataset")(name, configuration or None, split="train", **options)
+        for number, record in enumerate(records, 1):
+            yield number, texts.text_of(record, recipe.text_field)
     except ValueError as error:
         raise SettingsError(f"In {recipe.data}, {error}") from None
+    except load("datasets.exceptions.DatasetGenerationError") as error:
+        raise SettingsError(
+            f"Cannot read {recipe.data}: {error.__cause__}. Mend that file, or name its encoding."
+        ) from None
 
 
-def blocks(documents: list[texts.Text], recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """Training and held-out rows, cut from the documents joined end to end, so that nothing is padded."""
+def blocks(documents: Iterable[texts.Text], recipe: Recipe) -> tuple[TokenRows, TokenRows]:
+    """The rows to train on, and those held out."""
     tokenizer = AutoTokenizer.from_pretrained(recipe.model, model_max_length=sys.maxsize)
-    if not tokenizer.chat_template and not all(isinstance(each, str) for each in documents):
-        raise SettingsError(
-            f"The data has chats, and {recipe.model} has no chat template. Use an instruct model."
-        )
-    plain = [
-        each if isinstance(each, str) else tokenizer.apply_chat_template(each, tokenize=False)
-        for each in documents
-    ]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokens = torch.tensor([token for row in tokenizer(plain).input_ids for token in row + end])
-    if len(tokens) < 2 * recipe.max_length:
-        raise SettingsError(
-            f"The data has only {len(tokens)} tokens, under twice max_length. Add data, or lower it."
-        )
-    rows = tokens.unfold(0, recipe.max_length, recipe.max_length)
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    held_out = max(1, round(recipe.held_out * len(rows)))
-    return rows[held_out:], rows[:held_out]
+    return token_rows.split(documents, tokenizer, recipe.max_length, recipe.held_out)
 
 
 def fine_tune(recipe: Recipe) -> dict[str, Any]:
-    train, held_out = (TensorDataset(rows) for rows in blocks(read_data(recipe), recipe))
-    module, output = Adapted(recipe, train.tensors[0]), Path(recipe.output)
+    train, held_out = blocks(read_data(recipe), recipe)
+    module, output = Adapted(recipe, train), Path(recipe.output)
     saver = ModelCheckpoint(
         output, Path(CHECKPOINT).stem, every_n_train_steps=recipe.save_every, enable_version_counter=False
     )

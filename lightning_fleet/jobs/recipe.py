@@ -1,4 +1,4 @@
-"""run.yaml: a LoRA fine-tune of a causal language model. docs/commands.md describes each key."""
+"""run.yaml: a LoRA fine-tune of a causal language model. docs/recipe.md describes each key."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Recipe:
     lora_alpha: int = 16
     lora_targets: tuple[str, ...] = ()
     has_fleet_section: bool = False
+    encoding: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Recipe:
@@ -70,6 +71,14 @@ def _path(value: object) -> str:
     return _text(value).replace("\\", "/")
 
 
+def _encoding(value: object) -> str:
+    try:
+        "".encode(name := _text(value))
+    except LookupError:
+        raise ValueError("give a name such as utf-8, windows-1252, mac-roman or gbk.") from None
+    return name
+
+
 def _fraction(value: object) -> float:
     text = _text(value)
     return number(text.removesuffix("%"), 0.01, 50) / 100 if text.endswith("%") else number(text, 0.0001, 0.5)
@@ -84,6 +93,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "model": _path,
     "data": _path,
     "text_field": _text,
+    "encoding": _encoding,
     "output": _path,
     "epochs": _count(1, 10_000),
     "max_steps": _count(1, 10**9),

@@ -1,164 +1,190 @@
-"""Training texts from a text, JSONL or CSV file, as people really save them."""
+"""Training texts from a text, JSONL or CSV file."""
 
 from __future__ import annotations
 
-import csv
+import itertools
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning_fleet import text_file
 from lightning_fleet.errors import SettingsError
-from lightning_fleet.terminal import listing, printable
+from lightning_fleet.jobs import records
+from lightning_fleet.jobs.records import LineError, plain_name
+from lightning_fleet.terminal import count, listing, log, printable
 
 MAX_BYTES = 256 << 20
+PASSAGE_CHARACTERS = 1 << 14
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_TEXT = (".xlsx", ".xls", ".pdf", ".docx", ".parquet", ".gz", ".zip")
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
 _HALF_CHARACTER = re.compile(
     "[\ud800-\udfff]"
 )  # JSON's escape for an emoji, cut in two; tokenizers refuse it
-Text = str | list[dict[str, str]]  # a document, or the messages of a chat
+_WORD_END = re.compile(r"(?<=\w)[ \n,\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH COMMA}]")
+_LETTER = re.compile(r"\w")  # so that no accent is cut from its letter
 
 
-def read_texts(path: Path, field: str) -> list[Text]:
-    content, suffix = text_file.read(path, MAX_BYTES), path.suffix.lower()
-    if "\0" in content or content.startswith("{\\rtf") or suffix in _NOT_TEXT:
-        raise SettingsError(f"{path} is not plain text. Save it as one of {', '.join(SUFFIXES)}.")
-    try:
-        if suffix in (".csv", ".tsv"):
-            texts = list(_from_table(content, field))
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            texts = list(_from_json(content, field))
+class Chat(list[dict[str, Any]]):
+    """The messages of a conversation, and the tools that they may call."""
+
+    tools: list[Any] | None = None
+
+
+Text = str | Chat | Iterator[str]  # a record, or the passages of a text file, which is one long record
+
+
+def stream_texts(path: Path, field: str, encoding: str | None = None) -> Iterator[Text]:
+    return without_empty(_numbered(path, field, encoding), str(path), "line")
+
+
+def read_texts(path: Path, field: str, encoding: str | None = None) -> list[str | Chat]:
+    """All at once, where `stream_texts` gives them one by one."""
+    texts = stream_texts(path, field, encoding)
+    return [text if isinstance(text, str | Chat) else "".join(text) for text in texts]
+
+
+def check(path: Path, field: str, encoding: str | None = None) -> None:
+    """Raises what reading the file would raise, and keeps nothing."""
+    has_text = False
+    for _, text in _numbered(path, field, encoding):
+        has_text |= bool(text if isinstance(text, str | Chat) else sum(map(len, text)))
+    if not has_text:
+        raise _no_text(path)
+
+
+def without_empty(numbered: Iterable[tuple[int, Text]], source: str, unit: str) -> Iterator[Text]:
+    """The user is told how many were empty, for that may be a wrong field or a broken export."""
+    kept = empty = first = 0
+    for number, text in numbered:
+        if text:
+            kept += 1
+            yield text
         else:
-            texts = [content]
-    except _LineError as error:
-        raise SettingsError(printable(f"{path}, line {error.args[0]}: {error.args[1]}", 1000)) from None
-    if not (texts := [text for text in map(tidy, texts) if text]):
-        raise SettingsError(f"{path} has no text.")
-    return texts
+            empty, first = empty + 1, first or number
+    if not kept:
+        raise _no_text(source)
+    if empty:
+        log.warning(
+            f"{source}: skipped {count(empty, 'record')} of {kept + empty:,} with no text, "
+            f"the first at {unit} {first}."
+        )
 
 
-def tidy(text: Text) -> Text:
-    if not isinstance(text, str):
-        return [{key: _whole(value) for key, value in message.items()} for message in text]
-    return unicodedata.normalize("NFC", _whole(text)).replace("\r\n", "\n").strip()
-
-
-def text_of(record: Any, field: str) -> Text:
+def text_of(record: Any, field: str) -> str | Chat:
     """Raises ValueError with what is wrong."""
     if isinstance(record, str):
-        return record
+        return _tidy(record).strip()
     if not isinstance(record, Mapping):
         raise ValueError(f'expected a record such as {{"{field}": "..."}}.')
-    values = {_plain(str(key)): value for key, value in record.items()}
-    if _plain(field) in values:
-        if isinstance(value := values[_plain(field)], list | dict):
-            raise ValueError(f"{field} must be text.")
-        return "" if value is None else str(value)
-    if isinstance(messages := values.get("messages"), list):
-        try:
-            return [
-                {"role": str.strip(each["role"]), "content": str.strip(each["content"])} for each in messages
-            ]
-        except (KeyError, TypeError):
-            raise ValueError("each of the messages needs a role and a content, both as text.") from None
-    raise ValueError(
-        f"there is no {field!r} among {listing(map(str, record))}. Name the right one in text_field."
-    )
+    values = {plain_name(str(key)): value for key, value in record.items()}
+    value = record[field] if field in record else values.get(plain_name(field))
+    if value in (None, "") and isinstance(messages := values.get("messages"), list):
+        return _chat(messages, values.get("tools"))
+    if isinstance(value, list | dict):
+        raise ValueError(f"{field} must be text.")
+    if plain_name(field) not in values:
+        raise ValueError(
+            f"there is no {field!r} among {listing(map(str, record))}. Name the right one in text_field."
+        )
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
+    return "" if is_missing else _tidy(str(value)).strip()
 
 
-class _LineError(Exception):
-    """A line's number, and what is wrong with it."""
+def passages(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text in short stretches, each cut at the end of a word where there is one."""
+    text = ""
+    for piece in pieces:
+        text, start = text + piece, 0
+        while len(text) - start > 2 * PASSAGE_CHARACTERS:
+            window = start + PASSAGE_CHARACTERS, start + 2 * PASSAGE_CHARACTERS
+            found = _WORD_END.search(text, *window) or _LETTER.search(text, *window)
+            end = found.start() if found else window[0]
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    yield text
+
+
+def _numbered(path: Path, field: str, encoding: str | None) -> Iterator[tuple[int, Text]]:
+    suffix, line = path.suffix.lower(), 1
+    found: Iterator[tuple[int, Any]]
+    if suffix in (".csv", ".tsv"):
+        found = records.from_table(lambda: _pieces(path, encoding), field, is_tsv=suffix == ".tsv")
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        found = records.from_json(_pieces(path, encoding))
+    else:
+        document = _stripped(map(_tidy, passages(_pieces(path, encoding))))
+        first = next(document, "")
+        yield line, first and itertools.chain([first], document)
+        return
+    try:
+        for line, record in found:
+            try:
+                yield line, text_of(record, field)
+            except (ValueError, RecursionError) as error:
+                raise LineError(line, str(error)) from None
+    except LineError as error:
+        raise SettingsError(printable(f"{path}, line {error.args[0]}: {error.args[1]}", 1000)) from None
+
+
+def _pieces(path: Path, encoding: str | None) -> Iterator[str]:
+    not_text = SettingsError(f"{path} is not plain text. Save it as one of {', '.join(SUFFIXES)}.")
+    if path.suffix.lower() in _NOT_TEXT:
+        raise not_text
+    try:
+        line = 1
+        for index, piece in enumerate(text_file.pieces(path, MAX_BYTES, encoding)):
+            if index == 0 and piece.startswith("{\\rtf"):
+                raise not_text
+            before, nul, _ = piece.partition("\0")
+            line += before.count("\n")
+            if nul:
+                raise SettingsError(f"{not_text} If it is, remove the NUL character in line {line}.")
+            yield piece
+    except text_file.EncodingError as error:
+        raise SettingsError(
+            f"{error} Save it as UTF-8, or name its encoding in the recipe, as in `encoding: windows-1252`."
+        ) from None
+
+
+def _stripped(stretches: Iterable[str]) -> Iterator[str]:
+    """Without the white space at the start and the end of the whole."""
+    space: list[str] | None = None  # since the last text
+    for stretch in stretches:
+        if text := stretch.rstrip():
+            yield from [text.lstrip()] if space is None else passages([*space, text])
+            space = []
+        if space is not None:
+            space.append(stretch[len(text) :])
+
+
+def _chat(messages: list[Any], tools: Any) -> Chat:
+    """With all that a template may use. A data set has None for the keys that a message lacks."""
+    chat = Chat()
+    messages, chat.tools = json.loads(_whole(json.dumps([messages, tools], ensure_ascii=False, default=str)))
+    for each in messages:
+        if not (
+            isinstance(each, dict)
+            and isinstance(each.get("role"), str)
+            and (isinstance(each.get("content"), str) or each.get("tool_calls"))
+        ):
+            raise ValueError("each of the messages needs a role and a content, both as text.")
+        given = {key: value for key, value in each.items() if value is not None}
+        chat.append({"content": ""} | given | {"role": each["role"].strip()})
+    return chat
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", _whole(text)).replace("\r\n", "\n")
 
 
 def _whole(text: str) -> str:
     return _HALF_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
-
-
-def _from_json(content: str, field: str) -> Iterator[Text]:
-    """Values one after another, however they are spread over lines. A list stands for its items."""
-    decoder, position, line = json.JSONDecoder(strict=False), 0, 1
-    while position < len(content):
-        if content[position].isspace() or content[position] in ",[]":
-            line, position = line + (content[position] == "\n"), position + 1
-            continue
-        try:
-            value, end = decoder.raw_decode(content, position)
-            yield text_of(value, field)
-        except json.JSONDecodeError as error:
-            # A record that is cut short is noticed only in the next.
-            is_one_line = content[position:].partition("\n")[0].strip() != "{"
-            raise _LineError(
-                line if is_one_line else error.lineno, f"this is not JSON ({error.msg})."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise _LineError(line, str(error)) from None
-        line, position = line + content.count("\n", position, end), end
-
-
-def _from_table(content: str, field: str) -> Iterator[Text]:
-    csv.field_size_limit(MAX_BYTES)
-    lines = content.split("\n")
-    start, delimiter, header = _find_header(lines[:_LINES_ABOVE_HEADER], field)
-    column = header.index(_plain(field))
-    if header.count(_plain(field)) > 1:
-        raise _LineError(start + 1, f"two columns are called {field!r}. Rename one.")
-    width = 0
-    for line, row, as_written in _rows(lines, start + 1, delimiter):
-        # Some programs end every row with a delimiter, so the first row may add empty cells to the header's.
-        width = width or max(len(header), len(row))
-        if len(row) > width or _has_text(row[len(header) :]):
-            if len(header) > 1:
-                raise _LineError(
-                    line, f"it has more cells than the header. Put quotes around text with {delimiter!r}."
-                )
-            yield as_written  # one column, so that was a comma in the text
-        elif len(row) <= column:
-            raise _LineError(
-                line, f"it ends before the column {field!r}. Put quotes around text with line breaks."
-            )
-        elif list(map(_plain, row)) != header:  # joined files repeat it
-            yield row[column]
-
-
-def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str], str]]:
-    """From `lines[start]` on, each row that is not empty: its line's number, its cells and its source."""
-    source = (f"{line}\n" for line in lines[start:])
-    reader, done = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True), start
-    try:
-        for row in reader:
-            first, done = done, start + reader.line_num
-            if _has_text(row):
-                yield first + 1, row, "\n".join(lines[first:done])
-    except csv.Error:
-        raise _LineError(
-            done + 1, 'a quote is not closed, or stands inside quoted text. Write that one as "".'
-        ) from None
-
-
-def _has_text(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
-
-
-def _find_header(lines: list[str], field: str) -> tuple[int, str, list[str]]:
-    """The first line that names the field, below any title."""
-    for index, line in enumerate(lines):
-        readings = [
-            (each, list(map(_plain, next(csv.reader([line], delimiter=each, skipinitialspace=True)))))
-            for each in _DELIMITERS
-        ]
-        if fitting := [reading for reading in readings if _plain(field) in reading[1]]:
-            return index, *max(fitting, key=lambda reading: len(reading[1]))
-    first = next((line for line in lines if line.strip()), "")
-    raise _LineError(
-        1, f"no column is called {field!r} in {first[:200]!r}. Name the right one in text_field."
-    )
+def _no_text(source: object) -> SettingsError:
+    return SettingsError(f"{source} has no text.")

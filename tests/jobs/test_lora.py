@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
+from lightning_fleet import SettingsError
 from lightning_fleet.jobs import lora
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.testing import run_fleet, start
@@ -23,7 +24,7 @@ from tests.serving.parts import client_for, complete, greedy, save_small
 def held_out_losses():
     """Without and with the adapter, as PEFT loads it."""
     recipe = Recipe.read(Path("run.yaml"))
-    _, rows = lora.blocks(lora.read_data(recipe), recipe)
+    rows = torch.stack(list(lora.blocks(lora.read_data(recipe), recipe)[1]))
     model = AutoPeftModelForCausalLM.from_pretrained("adapter")
     with torch.no_grad():
         with model.disable_adapter():
@@ -72,10 +73,23 @@ def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_serv
     assert "Traceback" not in server.output
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_checkpoint_of_other_data_or_of_the_first_release_is_refused_with_its_cause(tmp_path):
+    recipe = Recipe(save_small(tmp_path, "gpt2"), "a.txt", max_length=4)
+    module, other = (lora.Adapted(recipe, lora.blocks([text * 9], recipe)[0]) for text in "ab")
+    module.on_save_checkpoint(checkpoint := {"state_dict": {}})
+    module.on_load_checkpoint(checkpoint)
+    with pytest.raises(SettingsError, match="holds a run with another model, data"):
+        other.on_load_checkpoint(checkpoint)
+    del checkpoint["rows_version"]
+    with pytest.raises(SettingsError, match=r"another release .* Finish it with that release, or choose"):
+        module.on_load_checkpoint(checkpoint)
+
+
 def read_data_set(folder):
     folder.mkdir()
     (folder / "train.jsonl").write_text('{"body": " one "}\n{"body": null}\n{"body": "two"}\n')
-    return lora.read_data(Recipe(GPT2, str(folder), text_field="body"))
+    return list(lora.read_data(Recipe(GPT2, str(folder), text_field="body")))
 
 
 def test_a_data_set_is_read_through_the_datasets_library_from_a_path_with_a_colon(tmp_path):
