@@ -26,6 +26,13 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _max_size = click.option(
     "--max-size", type=options.SIZE, default="200MB", show_default=True, help="The most to send."
 )
+_include = click.option(
+    "--include",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Send this file or folder, though it would be left out.",
+)
+_dry_run = click.option("--dry-run", is_flag=True, help="List what would be sent and left out, and stop.")
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 
 
@@ -33,12 +40,8 @@ _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 @options.nodes
 @options.local
 @options.code_option
-@click.option(
-    "--include",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    help="Send this file or folder, though it would be left out.",
-)
+@_include
+@_dry_run
 @_max_size
 @click.argument("script", type=_FILE)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -47,6 +50,7 @@ def run(
     local: int | None,
     code: str | None,
     include: tuple[Path, ...],
+    dry_run: bool,
     max_size: float,
     script: Path,
     arguments: tuple[str, ...],
@@ -54,15 +58,20 @@ def run(
     """Run SCRIPT here, as rank 0, and on every lent machine.
 
     Those that are lent later run it too. The working folder is sent to them, without secrets, environments,
-    checkpoints and what .gitignore lists.
+    checkpoints and what git ignores.
     """
-    from lightning_fleet.jobs import packages
+    from lightning_fleet.jobs import manifest, packages
     from lightning_fleet.jobs.owner import Job
     from lightning_fleet.jobs.project import Project
 
     script, *included = map(_from_here, (script, *include))
     root = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
     project = Project(root) if local else Project.of_folder(root, [script, *included], int(max_size))
+    if not local:
+        manifest.refuse_secrets_in([script], included)
+    if dry_run:
+        return click.echo(manifest.describe(project))
+    manifest.warn_of_left_out(project)
     modules = packages.imports_of(script)
     is_lightning = modules & _LIGHTNING and "accelerate" not in modules
     variables = {} if is_lightning else {ACCELERATE_MARKER: "true"}  # as `accelerate launch` would
@@ -74,24 +83,38 @@ def run(
 @options.nodes
 @options.local
 @options.code_option
+@_include
+@_dry_run
 @_max_size
 @click.argument("recipe", type=_FILE, required=False)
 def train(
-    nodes: int | None, local: int | None, code: str | None, max_size: float, recipe: Path | None
+    nodes: int | None,
+    local: int | None,
+    code: str | None,
+    include: tuple[Path, ...],
+    dry_run: bool,
+    max_size: float,
+    recipe: Path | None,
 ) -> None:
     """Fine-tune a language model with LoRA, as RECIPE (run.yaml) says.
 
     Without one, train a demo: on the lent machines if there is a code, else in three processes here.
     """
+    from lightning_fleet.jobs import manifest
     from lightning_fleet.jobs.owner import Job
     from lightning_fleet.jobs.project import Project
 
-    if recipe is not None:
-        job = _fine_tuning(recipe.absolute(), int(max_size), is_local=bool(local))
-        os.environ.update({name: str(job.project.root / value) for name, value in job.variables.items()})
-    settings = options.for_job(code, nodes, local)
     if recipe is None:
         job = Job(["-m", "lightning_fleet.jobs.demo"], Project(Path.cwd()), ["lightning"])
+    else:
+        recipe, *included = map(_from_here, (recipe, *include))
+        job = _fine_tuning(recipe, included, int(max_size), is_local=bool(local))
+    if dry_run:
+        return click.echo(manifest.describe(job.project))
+    manifest.warn_of_left_out(job.project)
+    os.environ.update({name: str(job.project.root / value) for name, value in job.variables.items()})
+    settings = options.for_job(code, nodes, local)
+    if recipe is None:
         local = local or (None if settings.code or settings.nodes else 3)
     sys.exit(launch(job, settings, local))
 
@@ -161,9 +184,9 @@ def _from_here(path: Path) -> Path:
     return next((here / path.relative_to(folder) for folder in same), path)
 
 
-def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
+def _fine_tuning(path: Path, included: list[Path], max_size: int, *, is_local: bool) -> Job:
     """Mistakes in the recipe and in the data are found here, before any machine is asked."""
-    from lightning_fleet.jobs import texts
+    from lightning_fleet.jobs import manifest, texts
     from lightning_fleet.jobs.owner import Job
     from lightning_fleet.jobs.project import Project
     from lightning_fleet.jobs.recipe import Recipe
@@ -171,7 +194,7 @@ def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
     recipe, root = Recipe.read(path), path.parent
     data, modules = root / recipe.data, ["lightning", "peft", "transformers"]
     if data.is_file() or data.suffix.lower() in texts.SUFFIXES:
-        texts.read_texts(data, recipe.text_field)
+        texts.check(data, recipe.text_field, recipe.encoding)
     else:
         modules.append("datasets")
     require("lora", *modules)
@@ -183,9 +206,13 @@ def _fine_tuning(path: Path, max_size: int, *, is_local: bool) -> Job:
             f"Other machines can follow only paths that stay inside {root} and are written with /. "
             "Move or link the files there."
         )
-    project = (
-        Project(root) if is_local else Project.of_paths(root, [path, *recipe.local_paths(root)], max_size)
-    )
+    needed = [path, *recipe.local_paths(root)]
+    project = Project(root) if is_local else Project.of_paths(root, [*needed, *included], max_size)
+    if not is_local:
+        manifest.refuse_secrets_in(needed, included)
+    for each in project.left_out:
+        if each.is_secret and each.path.is_relative_to(data) and each.path.suffix.lower() in texts.SUFFIXES:
+            raise manifest.secret_error(each.path, each.reason)  # or other machines would have less data
     variables = {FILE_VARIABLE: path.name} if recipe.has_fleet_section else {}
     return Job(["-m", "lightning_fleet.jobs.lora", path.name], project, modules, variables)
 

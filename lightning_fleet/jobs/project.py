@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import itertools
 import os
@@ -12,46 +11,33 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from lightning_fleet import text_file
 from lightning_fleet.collectives.group import CHUNK_BYTES
 from lightning_fleet.errors import SettingsError
+from lightning_fleet.jobs.ignore_rules import IgnoreRules
 from lightning_fleet.jobs.messages import File
+from lightning_fleet.jobs.secret_files import has_secret_name, secret_in
 from lightning_fleet.terminal import listing, size
 
 MAX_FILES = 10_000
 DEFAULT_MAX_BYTES = 200_000_000
 NOT_A_NAME = re.compile("[\0-\x1f\ud800-\udfff]")  # as in Finder's "Icon\r", or bytes that are not UTF-8
 _JUNCTION = 0xA0000003  # Windows' kind of link to a folder, which `is_symlink` does not count
-_SECRETS = (
-    ".env .env.* *.env .envrc *.pem *.key *.p12 *.pfx *.keystore id_rsa* id_ecdsa* id_ed25519* .netrc .npmrc "
-    ".pypirc .git-credentials .ssh/ .aws/ .gnupg/ credentials credentials.* secrets/ secrets.* *.secret "
-    "kaggle.json token.json client_secret*.json service[-_]account*.json"
-)
-_CHECKPOINTS = "*.ckpt *.pt *.pth *.safetensors checkpoints/ checkpoint-*/ lightning_logs/ wandb/"
-_CLUTTER = ".git .hg/ __pycache__/ .*_cache/ .ipynb_checkpoints/ node_modules/ .ds_store"
-_PRIVATE = GitIgnoreSpec.from_lines(f"{_SECRETS} {_CLUTTER}".split())
-_LEFT_OUT = GitIgnoreSpec.from_lines(f"{_SECRETS} {_CHECKPOINTS} {_CLUTTER}".split())
+_CHECKPOINT_NAMES = "*.ckpt *.pt *.pth *.safetensors checkpoints/ checkpoint-*/ lightning_logs/ wandb/"
+_CLUTTER_NAMES = ".git .hg/ __pycache__/ .*_cache/ .ipynb_checkpoints/ node_modules/ .ds_store .*.sw[a-p]"
+_CHECKPOINTS = GitIgnoreSpec.from_lines(_CHECKPOINT_NAMES.split())
+_CLUTTER = GitIgnoreSpec.from_lines(_CLUTTER_NAMES.split())
 
 
-class _Rules:
-    """One .gitignore, read as git reads it."""
+class LeftOut(NamedTuple):
+    """A file or folder that is not sent, and why."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._fold = str.lower if (folder / ".GITIGNORE").exists() else str  # if the disk ignores case
-        patterns: list[Any] = []
-        for line in self._fold(text_file.read(folder / ".gitignore", 1 << 20)).split("\n"):
-            with contextlib.suppress(ValueError, re.error):  # a broken pattern matches nothing
-                patterns += GitIgnoreSpec.from_lines([line]).patterns
-        self._spec = GitIgnoreSpec(patterns)
-
-    def ignores(self, path: Path, slash: str) -> bool | None:
-        """None if no pattern matches."""
-        return self._spec.check_file(self._fold(path.relative_to(self._folder).as_posix()) + slash).include
+    path: Path
+    reason: str
+    is_secret: bool = False
 
 
 class Project:
@@ -63,36 +49,42 @@ class Project:
         self._offsets: dict[bytes, int] = {}
         self._reading = threading.Lock()
         self.files = [self._add(path) for path in paths]
+        self.left_out: list[LeftOut] = []
 
     @classmethod
     def of_folder(cls, root: Path, include: Sequence[Path], max_bytes: int = DEFAULT_MAX_BYTES) -> Project:
-        """All of `root` but what .gitignore or our own rules leave out, and whatever is in `include`."""
+        """All of `root` but what git or our own rules leave out, and whatever is in `include`."""
         if root.resolve() in (Path.home().resolve(), *Path.home().resolve().parents):
             raise SettingsError(f"This would send all of {root}. Put the script in a folder of its own.")
-        found = _walk(root, _rules_above(root), root)
-        return cls._of(root, itertools.chain(_named(root, include), found), max_bytes)
+        return cls._of(root, itertools.chain(_named(root, include), _found(root)), max_bytes)
 
     @classmethod
     def of_paths(cls, root: Path, paths: Sequence[Path], max_bytes: int = DEFAULT_MAX_BYTES) -> Project:
         return cls._of(root, _named(root, paths), max_bytes)
 
     @classmethod
-    def _of(cls, root: Path, paths: Iterator[Path], max_bytes: int) -> Project:
+    def _of(cls, root: Path, entries: Iterator[Path | LeftOut], max_bytes: int) -> Project:
         sizes: dict[Path, int] = {}
+        left_out: dict[Path, LeftOut] = {}
         total = 0
         try:
-            for path in paths:
-                if path not in sizes:
-                    sizes[path] = path.stat().st_size
-                    total += sizes[path]
-                if total > max_bytes or len(sizes) > MAX_FILES:  # before reading any, or looking further
+            for entry in entries:
+                if isinstance(entry, LeftOut):
+                    left_out.setdefault(entry.path, entry)
+                elif entry not in sizes:
+                    sizes[entry] = entry.stat().st_size
+                    total += sizes[entry]
+                if total > max_bytes or len(sizes) > MAX_FILES:  # before copying any, or looking further
                     raise SettingsError(_too_large(root, sizes, max_bytes))
-            return cls(root, sorted(sizes))
+            project = cls(root, sorted(sizes))
         except OSError as error:
             raise SettingsError(
                 f"Cannot send {error.filename or root}: {error.strerror}. Close the program that has it "
                 "open, allow reading it, or list it in .gitignore."
             ) from None
+        included = {*sizes, *(folder for path in sizes for folder in path.parents)}
+        project.left_out = sorted(each for path, each in left_out.items() if path not in included)
+        return project
 
     def chunks(self, file: File) -> Iterator[bytes]:
         for done in range(0, file.size, CHUNK_BYTES):
@@ -112,63 +104,79 @@ class Project:
         return File(name, self._copies.tell() - start, digest.digest(), is_executable)
 
 
-def _named(root: Path, include: Sequence[Path]) -> Iterator[Path]:
+def _named(root: Path, include: Sequence[Path]) -> Iterator[Path | LeftOut]:
+    """A file whatever it holds, and a folder without its secrets."""
     for path in (Path(os.path.abspath(each)) for each in include):  # noqa: PTH100  # links stay where they are
         if not path.is_relative_to(root) or not path.exists():
             raise SettingsError(f"Cannot send {path}: it must exist, inside {root}. Move or link it there.")
         if NOT_A_NAME.search(str(path.relative_to(root))) or not (path.is_file() or path.is_dir()):
             raise SettingsError(f"Cannot send {str(path)!r}: it must be a file or folder with a plain name.")
-        if path.is_file():
+        yield from [path] if path.is_file() else _walk(path, None)
+
+
+def _found(root: Path) -> Iterator[Path | LeftOut]:
+    """What is sent unasked. A link must not carry out what would not be sent itself."""
+    files, links = set(), []
+    for entry in _walk(root, IgnoreRules.at(root)):
+        if isinstance(entry, LeftOut):
+            yield entry
+        elif _is_link(entry):
+            links.append(entry)
+        else:
+            files.add(entry.resolve())
+            yield entry
+    for link in links:
+        yield link if link.resolve() in files else LeftOut(link, "a link to a file that is not sent")
+
+
+def _walk(folder: Path, rules: IgnoreRules | None) -> Iterator[Path | LeftOut]:
+    """Without `rules` it is a folder that was asked for, whose ignored files and checkpoints are wanted."""
+    for path in sorted(folder.iterdir()):
+        if reason := _why_unfit(path) or (rules and _why_unwanted(path, rules)):
+            yield LeftOut(path, reason)
+        elif secret := _why_secret(path):
+            yield LeftOut(path, secret, is_secret=True)
+        elif path.is_file():
             yield path
-        for each in path.rglob("*"):
-            name = each.relative_to(path).as_posix().lower()
-            if each.is_file() and not _PRIVATE.match_file(name) and not NOT_A_NAME.search(name):
-                yield each
-
-
-def _rules_above(root: Path) -> list[_Rules]:
-    """Those of the repository that the folder is in."""
-    repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    return [
-        rule
-        for folder in reversed(root.parents)
-        if folder.is_relative_to(repository)
-        for rule in _rules_in(folder)
-    ]
-
-
-def _rules_in(folder: Path) -> list[_Rules]:
-    return [_Rules(folder)] if (folder / ".gitignore").is_file() else []
+        else:
+            yield from _walk(path, rules and rules.within(path))
 
 
 def _is_link(path: Path) -> bool:
     return path.is_symlink() or getattr(path.lstat(), "st_reparse_tag", 0) == _JUNCTION
 
 
-def _walk(folder: Path, rules: list[_Rules], root: Path) -> Iterator[Path]:
-    rules = rules + _rules_in(folder)
-    for path in sorted(folder.iterdir()):
-        if _is_left_out(path, rules, root):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not _is_link(path):
-            yield from _walk(path, rules, root)
+def _matches(patterns: GitIgnoreSpec, path: Path) -> bool:
+    return patterns.match_file(path.name.lower() + "/" * path.is_dir())
 
 
-def _is_left_out(path: Path, rules: list[_Rules], root: Path) -> bool:
-    slash = "/" * path.is_dir()
-    if _is_link(path):  # a link must not carry out what would not be sent itself
-        target = Path(os.path.realpath(path))
-        inside = target.is_relative_to(root.resolve()) and target.relative_to(root.resolve()).as_posix()
-        if not inside or _LEFT_OUT.match_file(inside.lower()):
-            return True
-    if _LEFT_OUT.match_file(path.name.lower() + slash) or NOT_A_NAME.search(path.name):
-        return True
-    if slash and any(os.path.lexists(path / sign) for sign in ("pyvenv.cfg", "conda-meta")):
-        return True
-    verdicts = (each.ignores(path, slash) for each in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _why_unfit(path: Path) -> str | None:
+    if NOT_A_NAME.search(path.name) or not (path.is_file() or path.is_dir()):
+        return "no plain file with a plain name"
+    if path.is_dir() and _is_link(path):
+        return "a link to a folder"
+    return "a tool's own files" if _matches(_CLUTTER, path) else None
+
+
+def _why_unwanted(path: Path, rules: IgnoreRules) -> str | None:
+    if path.is_dir() and any(os.path.lexists(path / sign) for sign in ("pyvenv.cfg", "conda-meta")):
+        return "a virtual environment"
+    if _matches(_CHECKPOINTS, path):
+        return "checkpoints or logs"
+    return "git ignores it" if rules.ignores(path) else None
+
+
+def _why_secret(path: Path) -> str | None:
+    if path.is_dir():
+        return "its name" if has_secret_name(path.name, is_folder=True) else None
+    if has_secret_name(path.name):
+        return "its name"
+    if _is_link(path):
+        target, here = path.resolve(), path.parent.resolve()
+        entered = (folder.name for folder in target.parents if not here.is_relative_to(folder))
+        if has_secret_name(target.name) or any(has_secret_name(name, is_folder=True) for name in entered):
+            return "the name that it links to"
+    return secret_in(path)
 
 
 def _too_large(root: Path, sizes: dict[Path, int], max_bytes: int) -> str:

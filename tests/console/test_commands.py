@@ -12,11 +12,15 @@ from types import SimpleNamespace
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from lightning_fleet import SettingsError, pairing_file
-from lightning_fleet.console import fleet_commands, options
+from lightning_fleet.console import cli, fleet_commands, job_commands, options
 from lightning_fleet.settings import Settings
+from lightning_fleet.terminal import log
 from tests.console.parts import launched, outcome, report
+from tests.jobs.test_private_files import TOKEN
+from tests.jobs.test_shipping import write
 
 
 def test_quick_commands_import_nothing_heavy():
@@ -74,6 +78,52 @@ def test_a_script_that_is_named_through_a_link_to_the_working_folder_is_inside_i
     assert [file.path for file in job.project.files] == ["scripts/train.py", "weights.pt"]
 
 
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(job_commands, "launch", lambda *_: pytest.fail("the job was started"))
+    return lambda command, *arguments: (
+        CliRunner().invoke(command, ["--dry-run", *arguments], catch_exceptions=False).output.splitlines()
+    )
+
+
+def test_the_owner_sees_what_stays_here_and_why(tmp_path, monkeypatch, caplog, dry_run):
+    files = {"train.py": "pass", "hub.py": f"\nlogin('{TOKEN}')", ".env": "", "local.py": "", "data/a": ""}
+    write(tmp_path, files | {".gitignore": "local.py\ndata"})
+    assert dry_run(job_commands.run, "train.py") == [
+        "Would send 2 files (17 B)",
+        "  .gitignore (13 B)",
+        "  train.py (4 B)",
+        "Left out as secret",
+        "  .env (its name)",
+        "  hub.py (a Hugging Face token on line 2)",
+        "Left out",
+        "  data/ (git ignores it)",
+        "  local.py (git ignores it)",
+    ]
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    monkeypatch.setattr(log, "propagate", False)
+    launched(monkeypatch, "run", "train.py")
+    assert [message.partition(". --include")[0] for message in caplog.messages] == [
+        "Not sent, as secret: hub.py (a Hugging Face token on line 2) and .env (its name)",
+        "Source that is not sent: local.py (git ignores it)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [(["train.py"], "train.py"), (["file.yaml"], "a.txt"), (["folder.yaml"], "data/train.jsonl")],
+)
+def test_a_token_in_a_file_that_the_job_needs_stops_it_unless_included(tmp_path, dry_run, arguments, name):
+    recipes = {"file.yaml": "model: m\ndata: a.txt", "folder.yaml": "model: m\ndata: data"}
+    write(tmp_path, recipes | {name: f"'{TOKEN}'", "data/.env": ""})
+    command = job_commands.run if name == "train.py" else job_commands.train
+    with pytest.raises(SettingsError, match=rf"token on line 1.*--include .*{Path(name).name}") as refusal:
+        dry_run(command, *arguments)
+    assert TOKEN not in str(refusal.value)
+    assert f"  {name} (39 B)" in dry_run(command, "--include", name, *arguments)
+
+
 def test_a_pairing_is_private_serves_every_script_and_can_be_forgotten(tmp_path, monkeypatch):
     for variable in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
         monkeypatch.setenv(variable, str(tmp_path))
@@ -94,22 +144,29 @@ def test_a_pairing_is_private_serves_every_script_and_can_be_forgotten(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("arguments", "exitcode", "words"),
+    ("arguments", "words"),
     [
-        (["join"], 2, "Give the fleet's code"),
-        (["join", "amber"], 2, "does not start with a number"),
-        (["join", "7-a-b-c"], 2, "add --yes"),
-        (["run", "absent.py"], 2, "does not exist"),
-        (["bench", "--parameters", "lots"], 2, "such as 125M"),
-        (["pair", "7-a-b-c", "--forget"], 2, "takes no code"),
-        (["train", "--local", "2", "--nodes", "3"], 2, "Leave --nodes and --code out"),
-        (["status", "7-a-b-c", "--port", "9000"], 2, "--port needs --web"),
-        (["serve", "model", "--api-key", "it ends in a space "], 2, "no spaces"),
-        (["serve", "model", "--host", "192.0.2.1"], 2, "needs an API key"),
-        (["status", "987654-a-b-c"], 1, "No machine of fleet 987654 answered"),
+        (["join"], "Give the fleet's code"),
+        (["join", "amber"], "does not start with a number"),
+        (["join", "7-a-b-c"], "add --yes"),
+        (["run", "absent.py"], "does not exist"),
+        (["bench", "--parameters", "lots"], "such as 125M"),
+        (["pair", "7-a-b-c", "--forget"], "takes no code"),
+        (["train", "--local", "2", "--nodes", "3"], "Leave --nodes and --code out"),
+        (["status", "7-a-b-c", "--port", "9000"], "--port needs --web"),
+        (["serve", "model", "--api-key", "it ends in a space "], "no spaces"),
+        (["serve", "model", "--host", "192.0.2.1"], "needs an API key"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_a_users_mistake_gets_a_sentence_and_no_traceback(arguments, exitcode, words):
-    code, output = outcome(*arguments)
-    assert (code, words in output, "Traceback" in output) == (exitcode, True, False), output
+def test_a_users_mistake_gets_a_sentence_and_no_traceback(monkeypatch, arguments, words):
+    monkeypatch.setattr(cli, "_ENDINGS", ())  # this process keeps its own signals and logging
+    monkeypatch.setattr(cli, "show_messages", lambda: None)
+    result = CliRunner().invoke(cli.main, arguments, catch_exceptions=False)
+    assert (result.exit_code, words in result.output) == (2, True), result.output
+
+
+def test_a_fleet_that_does_not_answer_gets_a_sentence_and_no_traceback():
+    exitcode, output = outcome("status", "987654-a-b-c")
+    assert (exitcode, "No machine of fleet 987654 answered" in output) == (1, True), output
+    assert "Traceback" not in output
