@@ -28,9 +28,10 @@ _FILES = _any_of(
 )
 # The last word decides, so that tokenizer.json, token_ids.txt and secret_garden.txt are none of these.
 _NAMED_AS_SECRET = re.compile(
-    r"(.*[ ._-])?(secrets?|credentials?|creds|passwords?|passwd|token(?!\.py)"
+    r"(.*[ ._-])?(secrets?|credentials?|creds|passwords?|passwd|token"
     r"|(api|access|secret|private|deploy|ssh|openai|anthropic|wandb|hf|aws)[ ._-]?keys?)"
-    r"(\.(local|dev|prod))?(\.(txt|json|ya?ml|toml|ini|cfg|conf|xml|properties|sh|py))?"
+    r"(\.(local|dev|prod))?(\.(txt|json|ya?ml|toml|ini|cfg|conf|xml|properties|sh))?"
+    r"|((my|local)_)?(secrets?|creds|passwords|api_keys?)\.py"  # other source is judged by its content
 )
 # What editors, file managers and people add to the name of a copy.
 _COPY_MARK = re.compile(

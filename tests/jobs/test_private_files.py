@@ -74,7 +74,7 @@ def test_secrets_are_known_by_their_names_and_so_are_their_backups(tmp_path):
     )
     ordinary = (
         "tokenizer.json tokens.txt special_tokens_map.json token_ids.txt lexer/token.py keys.py monkey.txt "
-        "secret_garden.txt secretary.jpg environment.yml env.py history.csv"
+        "secret_garden.txt secretary.jpg environment.yml env.py history.csv git_credential.py"
     )
     files = dict.fromkeys([*secrets.split(","), *ordinary.split()], "")
     root = write(tmp_path / "project/data", files).parent
