@@ -1,4 +1,4 @@
-"""The fleet that this machine remembers: the only thing that outlives our processes."""
+"""The fleet that this machine remembers, so that later commands need no code."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def pytest_configure(config):
 
     folder = tempfile.TemporaryDirectory(prefix="network-guard-")
     config.add_cleanup(folder.cleanup)
-    for name in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
         os.environ[name] = folder.name  # or a developer's saved pairing would be every test's code
     config.stash[REFUSALS] = Path(folder.name, "refusals")
     os.environ[network_guard.RECORD_VARIABLE] = str(config.stash[REFUSALS])

@@ -23,10 +23,12 @@ from lightning_fleet.jobs import texts, token_rows
 from lightning_fleet.jobs.program import program
 from lightning_fleet.jobs.recipe import Recipe
 from lightning_fleet.jobs.token_rows import TokenRows
+from lightning_fleet.lightning.checkpoints import KEY
 from lightning_fleet.registration import NAME, load
 from lightning_fleet.terminal import log
 
 CHECKPOINT = "last.ckpt"
+_DATA = slice(2, 4)  # of an adapter's identity: the digest and the number of its rows
 _ROWS_VERSION = 2  # of how data becomes rows. The first held out rows, not records, and wrote no version.
 
 
@@ -74,17 +76,22 @@ class Adapted(LightningModule):
         checkpoint["rows_version"] = _ROWS_VERSION
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if "adapter" in checkpoint and checkpoint.get("rows_version") != _ROWS_VERSION:
-            raise SettingsError(
-                f"{self.recipe.output} holds a run of another release of lightning-fleet, which held out "
-                "other data, so it cannot be resumed here. Finish it with that release, or choose another "
-                "output to start again. An adapter that it saved still loads."
-            )
+        if "adapter" in checkpoint and "rows_version" not in checkpoint:
+            self._migrate(checkpoint)
         if checkpoint.get("adapter") != self._identity:
             raise SettingsError(
                 f"{self.recipe.output} holds a run with another model, data, learning rate or LoRA setting. "
                 "Choose another output, or delete that folder to start again."
             )
+
+    def _migrate(self, checkpoint: dict[str, Any]) -> None:
+        """From version 0.1. All of it resumes but the order of its rows, which were cut differently."""
+        checkpoint["adapter"][_DATA] = self._identity[_DATA]
+        checkpoint.get(KEY, {})["data"] = []
+        log.warning(
+            f"{self.recipe.output} was begun by version 0.1, which held out other data. The held-out loss of "
+            "this run includes records that it has trained on."
+        )
 
 
 def read_data(recipe: Recipe) -> Iterator[texts.Text]:

@@ -79,6 +79,9 @@ def compare(theirs: Mapping[str, str]) -> tuple[str | None, list[str]]:
             notes.append(f"{name} is {own} there and {version} here")
     if _OURS in dict(needed):
         return f"it needs {_OURS} {theirs[_OURS]}, installed as on the owner's machine", notes
+    if platform.system() == "Darwin" and dict(needed).get("torch", "").startswith("2.13."):
+        advice = f"Run `pip install torch=={_version('torch')}` on the owner's machine"
+        return f"torch 2.13 gets gradients wrong on a Mac. {advice}", notes
     line = " ".join(f"{name}=={version}" for name, version in needed)
     return f"it needs `pip install {line}`" if needed else None, notes
 

@@ -124,6 +124,7 @@ def test_stopping_the_owner_lets_the_job_save_and_ends_what_it_started(tmp_path,
     job = start(with_endless_grace, arguments, env={"MACFLEET_NAME": "owner"}, cwd=project)
     wait_for(lambda: len(list(tmp_path.glob("*.began"))) == 2, PATIENCE)
     family = psutil.Process(lender.pid).children(recursive=True)
+    family = [each for each in family if each.name() not in ("caffeinate", "systemd-inhibit", "cat")]
     assert len(family) == 2
     getattr(job, stop)()
     assert job.wait() == exitcode

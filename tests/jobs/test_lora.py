@@ -1,6 +1,7 @@
 """`macfleet train run.yaml`."""
 
 import argparse
+import copy
 import json
 import os
 import re
@@ -74,7 +75,7 @@ def test_it_fine_tunes_across_a_fleet_resumes_and_leaves_an_adapter_that_is_serv
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_a_checkpoint_of_other_data_or_of_the_first_release_is_refused_with_its_cause(tmp_path):
+def test_a_checkpoint_of_other_data_is_refused_and_the_first_releases_is_migrated(tmp_path):
     recipe = Recipe(save_small(tmp_path, "gpt2"), "a.txt", max_length=4)
     module, other = (lora.Adapted(recipe, lora.blocks([text * 9], recipe)[0]) for text in "ab")
     module.on_save_checkpoint(checkpoint := {"state_dict": {}})
@@ -82,7 +83,13 @@ def test_a_checkpoint_of_other_data_or_of_the_first_release_is_refused_with_its_
     with pytest.raises(SettingsError, match="holds a run with another model, data"):
         other.on_load_checkpoint(checkpoint)
     del checkpoint["rows_version"]
-    with pytest.raises(SettingsError, match=r"another release .* Finish it with that release, or choose"):
+    other.on_load_checkpoint(
+        first_release := copy.deepcopy(checkpoint) | {"macfleet": {"data": [{}], "step": 3}}
+    )
+    assert first_release["macfleet"] == {"data": [], "step": 3}
+    checkpoint = copy.deepcopy(checkpoint)
+    checkpoint["adapter"][1] *= 2  # the learning rate
+    with pytest.raises(SettingsError, match="holds a run with another model, data"):
         module.on_load_checkpoint(checkpoint)
 
 
