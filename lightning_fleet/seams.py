@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +31,20 @@ def require(owner: object, *paths: str) -> None:
     """For what we read or set in many places. Setting a name that has moved would silently do nothing."""
     for path in paths:
         find(owner, path)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """For the length of a block."""
+    stock, is_own = find(owner, name), name in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(owner, name, stock)
+        else:
+            delattr(owner, name)
 
 
 def patch(owner: object, name: str, around: Callable[..., Any]) -> None:

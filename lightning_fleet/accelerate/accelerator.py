@@ -21,11 +21,13 @@ from torch import Tensor, nn
 from lightning_fleet.accelerate.loader import FleetLoader
 from lightning_fleet.accelerate.state import seat
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.pytorch import elastic, objects
+from lightning_fleet.pytorch import exchange, objects, schedulers
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.loop import TorchLoop, stop_watching_optimizers
 from lightning_fleet.seams import moved, patch, require
+from lightning_fleet.training import collect
 from lightning_fleet.training.folders import newest_copy
+from lightning_fleet.training.randomness import streams
 
 Stock = Callable[..., Any]
 
@@ -110,9 +112,19 @@ def gather_for_metrics(
     return stock(self, input_data, use_gather_object)
 
 
+def reduce(
+    stock: Stock, self: Accelerator, tensor: Any, reduction: str = "sum", *arguments: Any, **keywords: Any
+) -> Any:
+    if reduction != "mean":
+        return stock(self, tensor, reduction, *arguments, **keywords)
+    mean = functools.partial(exchange.reduce, seat().rounds, how="mean")  # weighted, as the shares differ
+    return operations.recursively_apply(mean, tensor, error_on_other_type=True)
+
+
 def save_state(stock: Stock, self: Accelerator, *arguments: Any, **keywords: Any) -> Any:
-    """Needs no round, because scripts also call it on the main process alone."""
-    with loop_of(self).merged_model(), _as_node():
+    """Scripts also call it on the main process alone."""
+    loop_of(self).learner.show_whole_model()  # now, while the ranks are the real ones
+    with _as_node():
         return stock(self, *arguments, **keywords)
 
 
@@ -133,6 +145,7 @@ def load_state(
     ):
         stock(self, str(folder), *arguments, **keywords)
     self.step = objects.broadcast(seat().rounds, "the place in an accumulation", lambda: self.step)
+    streams.agree(seat().rounds)  # each machine has loaded its own
     return loop_of(self).align(force=True)
 
 
@@ -173,10 +186,9 @@ def _step_optimizer(stock: Stock, self: AcceleratedOptimizer, closure: Any = Non
 
 
 def _step_scheduler(stock: Stock, self: AcceleratedScheduler, *arguments: Any, **keywords: Any) -> Any:
-    """It steps once for each process, and the global batch stays the same when one is lost."""
-    with seat().pretending(
-        num_processes=_loops[self].division.span if self in _loops else seat().rounds.size
-    ):
+    """It steps once for each process at the start, unless its length has shown what pace it needs."""
+    span = _loops[self].division.span if self in _loops else seat().rounds.size
+    with seat().pretending(num_processes=1 if schedulers.has_pace(self.scheduler) else span):
         return stock(self, *arguments, **keywords)
 
 
@@ -197,12 +209,22 @@ def _wait_for_everyone(stock: Stock, self: PartialState) -> None:
 
 def _gather(stock: Stock, data: Any) -> Any:
     """Shares differ, so the machines' tensors may differ in length."""
-    concatenate = functools.partial(elastic.concatenate_all, seat().rounds)
-    return operations.recursively_apply(concatenate, data, error_on_other_type=True)
+    tensors: list[Tensor] = []
+    operations.recursively_apply(tensors.append, data, error_on_other_type=True)
+    gathered = iter(exchange.concatenate_all(seat().rounds, tensors))  # in one round, so that the rows match
+    return operations.recursively_apply(lambda _: next(gathered), data)
+
+
+def _gather_sizes(stock: Stock, sizes: Tensor) -> Any:
+    """As `pad_across_processes` calls it. Every machine must pad, whatever its batch counts for."""
+    with collect.within(collect.Scope()):
+        return stock(sizes)
 
 
 def _gather_object(stock: Stock, items: Any) -> list[Any]:
-    everyone = objects.gather(seat().rounds, "gather_object", items, PartialState().device)
+    everyone = objects.gather_results(
+        seat().rounds, "gather_object", items, collect.Kind.ROWS, PartialState().device
+    )
     return [item for theirs in everyone for item in theirs]
 
 
@@ -223,13 +245,14 @@ def patches() -> Iterator[tuple[object, str, Stock]]:
     for function in (
         prepare_model, prepare_optimizer, prepare_scheduler, prepare_data_loader, backward, no_sync,
         unscale_gradients, gather_for_metrics, save_state, load_state, init_trackers, log, end_training,
-        free_memory,
+        free_memory, reduce,
     ):  # fmt: skip
         yield Accelerator, function.__name__, function
     yield AcceleratedOptimizer, "step", _step_optimizer
     yield AcceleratedScheduler, "step", _step_scheduler
     yield LocalSGD, "__enter__", _enter_local_sgd
     yield PartialState, "wait_for_everyone", _wait_for_everyone
+    yield operations, "gather", _gather_sizes
     yield operations, "_gpu_gather", _gather
     yield operations, "_gpu_gather_object", _gather_object
 

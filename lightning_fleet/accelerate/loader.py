@@ -15,7 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.pytorch.loader import batch_sampler_of
-from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
+from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.pytorch.loop_loader import LoopLoader
 from lightning_fleet.seams import require
 
 
@@ -43,7 +44,7 @@ class FleetLoader(LoopLoader):
             data_seed=accelerator.dataloader_config.data_seed,
         )
         require(single, "base_dataloader", "iteration")
-        super().__init__(single.base_dataloader, loop, is_common=True)  # scripts leave sharding to Accelerate
+        super().__init__(single.base_dataloader, loop)
         self._single = single
         self._size = loader.batch_size or getattr(batch_sampler_of(loader), "batch_size", None) or 1
         self._wants_even_steps = accelerator.even_batches
@@ -84,21 +85,22 @@ class FleetLoader(LoopLoader):
         return not (self._wants_even_steps or may_train) and portion is not None and portion.is_ghost
 
     def without_padding(self, data: Any) -> Any:
-        """Nothing of a ghost batch; and of a short one, no more rows than it had."""
+        """As many rows as the batch had, where the script has gone by the batch size."""
         portion = self._loop.portion
-        if portion is None or portion.count >= self._size:
+        if portion is None or portion.is_ghost or portion.count == self._size:
             return data
 
         def cut(tensor: Tensor) -> Tensor:
             rows: Tensor = torch.atleast_1d(tensor)
-            # Before the end, only a `loss.repeat(batch_size)`: other tensors may be that long by chance.
-            is_padded = len(rows) == self._size and (self.is_at_end or _is_one_value_repeated(rows))
-            return rows[: portion.count] if portion.is_ghost or is_padded else rows
+            if len(rows) == self._size and _is_one_value_repeated(rows):  # a `loss.repeat(batch_size)`
+                return rows[:1].repeat(portion.count)
+            # Not before the end: other tensors may be that long by chance.
+            return rows[: portion.count] if len(rows) == self._size and self.is_at_end else rows
 
         try:
             return recursively_apply(cut, data, error_on_other_type=True)
         except TypeError:
-            return [] if portion.is_ghost else data
+            return data
 
 
 def _is_one_value_repeated(rows: Tensor) -> bool:

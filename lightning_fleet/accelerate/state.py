@@ -15,10 +15,11 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
+from lightning_fleet.pytorch.randomness import add_generators
 from lightning_fleet.registration import ACCELERATE_MARKER, NAME, load
 from lightning_fleet.seams import find, patch
 from lightning_fleet.settings import Settings
-from lightning_fleet.training import folders
+from lightning_fleet.training import folders, script
 from lightning_fleet.training.loop import join
 
 
@@ -28,6 +29,8 @@ class Seat:
     def __init__(self) -> None:
         os.environ.pop(ACCELERATE_MARKER, None)  # loader workers may run the script's top level again
         self.settings = Settings.resolve()
+        add_generators()
+        script.has_read_its_rank = True  # a plain attribute here, which it can read unseen
         self.rounds = join(self.settings)
         self._neighbours = folders.neighbours(self.rounds, Path.cwd())
         self._pretence: dict[str, int] = {}

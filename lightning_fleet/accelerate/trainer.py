@@ -1,4 +1,4 @@
-"""What Hugging Face's Trainer needs beyond Accelerate: token weights, and checkpoints on every disk."""
+"""What Hugging Face's Trainer needs beyond Accelerate: one model at each checkpoint, on every disk."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from lightning_fleet.accelerate.accelerator import loop_of
+from lightning_fleet.accelerate.losses import evaluation_losses, training_losses
 from lightning_fleet.pytorch import objects
 from lightning_fleet.seams import find, patch
 from lightning_fleet.training.folders import newest_copy
@@ -52,8 +53,8 @@ def train(
 ) -> Any:
     loop = loop_of(self.accelerator)
     self.args.save_on_each_node = True
-    self.args.average_tokens_across_devices = False  # the round weighs by tokens, without a gather of its own
     with contextlib.ExitStack() as undo:
+        undo.enter_context(training_losses(self, loop))
         self.add_callback(aligner := _Aligner(self))
         undo.callback(self.remove_callback, aligner)
         path = resume_from_checkpoint
@@ -69,23 +70,12 @@ def train(
         return stock(self, path, *arguments, **keywords)
 
 
-def get_batch_samples(stock: Callable[..., Any], self: Any, batches: Any, count: int, device: Any) -> Any:
-    loop, real = loop_of(self.accelerator), []
-
-    def noted(batch: Any) -> Any:
-        if loop.portion is None or not loop.portion.is_ghost:
-            real.append(batch)
-        return batch
-
-    samples, tokens = stock(self, map(noted, batches), count, device)
-    if tokens is not None:
-        if 0 < len(real) < len(samples):
-            tokens = find(self, "_get_num_items_in_batch")(real, device)
-        loop.weight = float(tokens) if real else 0.0
-    return samples, tokens
+def evaluation_loop(stock: Callable[..., Any], self: Any, *arguments: Any, **keywords: Any) -> Any:
+    with evaluation_losses(self, loop_of(self.accelerator)):
+        return stock(self, *arguments, **keywords)
 
 
 @functools.cache
 def install() -> None:
     patch(Trainer, "train", train)
-    patch(Trainer, "get_batch_samples", get_batch_samples)
+    patch(Trainer, "evaluation_loop", evaluation_loop)

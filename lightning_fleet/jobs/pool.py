@@ -16,6 +16,7 @@ from lightning_fleet.jobs import wrapping
 from lightning_fleet.lightning import FleetStrategy
 from lightning_fleet.membership import describe
 from lightning_fleet.settings import Settings, suggest
+from lightning_fleet.training import script
 from lightning_fleet.training.rounds import Rounds, connect
 
 P = ParamSpec("P")
@@ -57,6 +58,7 @@ class Pool:
 
     @property
     def rank(self) -> int:
+        script.note_rank_read()
         return self._rounds.rank if self._rounds else 0
 
     @property

@@ -2,72 +2,100 @@
 
 from __future__ import annotations
 
-import importlib
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.lightning import metrics
+from lightning_fleet.lightning import metrics, tallies
 from lightning_fleet.lightning.seams import Seam, wrap
-from lightning_fleet.pytorch import objects
+from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch.feed import Feed
-from lightning_fleet.pytorch.loader import batch_sampler_of, with_batches
-from lightning_fleet.pytorch.sharding import has_distributed_sampler, is_indexed, shard
+from lightning_fleet.pytorch.sharding import DataRecord, is_split, shard
 from lightning_fleet.seams import find
+from lightning_fleet.training import collect
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.ledger import Ledger
+from lightning_fleet.training.randomness import streams
 
 
 class Batches:
+    """Shares the loaders out, and follows the Trainer from batch to batch."""
+
     def __init__(self, trainer: Any, division: Division, undo: ExitStack) -> None:
         self.division = division
-        self.is_in_step = False
+        self.step = collect.Step(division, Portion)
+        self.samples = Counter[PeerId]()  # of each member, in the evaluation under way
+        self.records: dict[tuple[str, int], DataRecord] = {}  # by stage, and place among its loaders
+        self.has_split_data = False  # to predict on
         self._trainer = trainer
         self._portion = Portion()
-        self._forget: Callable[[], None] | None = None
+        self._is_in_step = False
+        self._loaders_seen = self._steps = self._trained_on = 0
+        self._forget: list[Callable[[], None]] = []
         # Lightning would inject a DistributedSampler, which pads, and only for its own parallel strategies.
         connector = trainer._accelerator_connector
-        self._may_shard = connector.use_distributed_sampler
+        self._may_share = connector.use_distributed_sampler
         connector.use_distributed_sampler = False
-        undo.callback(setattr, connector, "use_distributed_sampler", self._may_shard)
+        undo.callback(setattr, connector, "use_distributed_sampler", self._may_share)
+        undo.callback(streams.converge)
+        undo.callback(self.reset)
         wrap(undo, trainer, Seam.BATCH_START, self._on_batch_start)
         wrap(undo, trainer, Seam.BATCH_END, self._on_batch_end)
         wrap(undo, trainer, Seam.EPOCH_END_REACHED, self._on_last_batch_done)
         wrap(undo, trainer, Seam.EPOCH_END, self._on_epoch_end)
         division.ledgers = self._ledgers
 
+    def expect_loaders(self) -> None:
+        """Those of one stage are about to be processed."""
+        self._loaders_seen = 0
+
     def process(self, loader: Any) -> Any:
-        trainer = self._trainer
+        trainer, rounds = self._trainer, self.division.rounds
+        name = f"the {trainer.state.stage.dataloader_prefix} data"
+        record = self.records.setdefault((name, self._loaders_seen), DataRecord(name))
+        self._loaders_seen += 1
         if trainer.predicting:
-            return self._for_prediction(loader)
-        feed = shard(
-            loader, self.division, training=trainer.training, is_common=None if self._may_shard else False
-        )
-        data = f"the {trainer.state.stage.dataloader_prefix} data"
+            self.has_split_data |= not self._may_share or is_split(loader, rounds, record)
+            return loader
+        feed = shard(loader, self.division, record, training=trainer.training, may_share=self._may_share)
         if trainer.training and trainer.strategy.settings.split_batches and not feed.dealer:
             raise UnsupportedError(
                 "split_batches needs a DataLoader over a data set with indices, and this training data "
                 "comes in ready-made batches. Turn split_batches off, and divide the batch size yourself."
             )
-        self.division.rounds.require_same(data, feed.describe(data))
+        rounds.require_same(name, feed.describe(name))
         return feed
+
+    def begin_pass(self) -> None:
+        """Of an evaluation."""
+        self.samples, self._steps = Counter(), 0
+        self.diverge()
+
+    def diverge(self, step: int | None = None) -> None:
+        """Before a batch is loaded, for its augmentation and its noise."""
+        rounds = self.division.rounds
+        if rounds.size > 1 and not rounds.is_alone:
+            streams.diverge(self, rounds.rank, self._steps if step is None else step)
 
     @property
     def training_feeds(self) -> list[Feed]:
-        return _feeds(self._trainer.fit_loop)
+        return feeds_of(self._trainer.fit_loop)
 
     @property
     def portion(self) -> Portion:
         # A step that takes `dataloader_iter` fetches its batches after it has begun.
         loop = self._loop
-        if self.is_in_step and hasattr(loop._data_fetcher, "iterator_wrapper"):
-            while later := self._take(_feeds(loop)):
+        if self._is_in_step and hasattr(loop._data_fetcher, "iterator_wrapper"):
+            while later := self._take(feeds_of(loop)):
                 self._portion += later
         return self._portion
 
     def reset(self) -> None:
-        self.is_in_step, self._forget = False, None
+        if self._is_in_step:
+            collect.enter(collect.Scope())
+        self._is_in_step, self._forget = False, []
 
     @property
     def _loop(self) -> Any:
@@ -79,55 +107,55 @@ class Batches:
 
     def _on_batch_start(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         stock(*arguments, **keywords)
-        loop = self._loop
-        feeds = [feed for feed in _feeds(loop) if feed.portions]
+        loop, trainer = self._loop, self._trainer
+        feeds = [feed for feed in feeds_of(loop) if feed.portions]
         portion = self._take(feeds[:1] if find(loop._combined_loader, "_mode") == "sequential" else feeds)
-        self._portion, self.is_in_step = portion or Portion(0, 0), True
-        self._forget = metrics.forget_after(self._trainer) if portion and portion.is_ghost else None
+        self._portion, self._is_in_step = portion or Portion(0, 0), True
+        self.step = collect.Step(self.division, lambda: self.portion)
+        collect.enter(self.step)
+        if trainer.training:
+            self.step.begin_training()
+            for feed in feeds:
+                feed.check_for_training()
+        if portion and portion.is_ghost:
+            self._forget = [metrics.forget_after(trainer)]
+            if not trainer.training:  # in training, the script may be counting steps
+                self._forget.append(tallies.Tallies(trainer, tallies.owners(trainer)).restore)
 
     def _on_batch_end(self, stock: Callable[[], None]) -> None:
-        if self._forget is not None:
-            self._forget()
+        for forget in self._forget:
+            forget()
+        if self._trainer.training:
+            self._trained_on += self.portion.count
+        else:
+            self.samples.update(self.portion.counts)
+            self._steps += 1
+            self.diverge()
         self.reset()
         stock()
 
     def _on_last_batch_done(self, stock: Callable[[], None]) -> None:
         stock()
         self.reset()
-        metrics.merge_logged(self._trainer, self.division.rounds)
+        self._merge_logged()
 
     def _on_epoch_end(self, stock: Callable[[], None]) -> None:
-        for feed in _feeds(self._loop):
+        for feed in feeds_of(self._loop):
             feed.portions.clear()
-        metrics.merge_logged(self._trainer, self.division.rounds)
+        self._merge_logged()
+        if self._trainer.training:
+            self._trained_on = 0
         stock()
+
+    def _merge_logged(self) -> None:
+        rounds = self.division.rounds
+        samples = self._trained_on if self._trainer.training else self.samples[rounds.me]
+        metrics.merge_logged(self._trainer, rounds, samples)
 
     def _ledgers(self) -> list[Ledger]:
         return [feed.dealer.ledger for feed in self.training_feeds if feed.dealer and feed.dealer.ledger]
 
-    def _for_prediction(self, loader: Any) -> Any:
-        """Whole batches in turn, and no ghosts: predictions are returned, and nothing waits for them."""
-        if not (self._may_shard and is_indexed(loader)) or has_distributed_sampler(loader):
-            return loader
-        rounds = self.division.rounds
-        rounds.require_same("the predict data", {"the length of the predict data": str(len(loader))})
-        batches = objects.broadcast(
-            rounds, "the order of the data", lambda: [list(batch) for batch in batch_sampler_of(loader)]
-        )
-        mine = (
-            batches[rounds.members.index(rounds.me) :: len(rounds.members)]
-            if not rounds.is_detached
-            else batches
-        )
-        package = importlib.import_module(self._trainer.strategy.package)
-        wrapper = find(package, "overrides.distributed._IndexBatchSamplerWrapper")
-        return with_batches(loader, wrapper(_Listed(mine)))
 
-
-class _Listed(list[Any]):
-    """A list that Lightning can wrap, which copies its attributes."""
-
-
-def _feeds(loop: Any) -> list[Feed]:
+def feeds_of(loop: Any) -> list[Feed]:
     loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
     return [loader for loader in loaders if isinstance(loader, Feed)]

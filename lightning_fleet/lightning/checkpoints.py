@@ -20,7 +20,7 @@ from lightning_fleet.training.folders import neighbours
 from lightning_fleet.training.rounds import Rounds
 
 KEY = "macfleet"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 always held the whole order of the data, which 2 still may
 _REPLACE_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)
 
 

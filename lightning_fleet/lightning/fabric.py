@@ -18,9 +18,11 @@ from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning.checkpoints import Checkpoints
 from lightning_fleet.lightning.metrics import elastic_torchmetrics
 from lightning_fleet.lightning.place import Place
-from lightning_fleet.pytorch import elastic
+from lightning_fleet.pytorch import elastic, exchange
 from lightning_fleet.pytorch.eager import eager
-from lightning_fleet.pytorch.loop import LoopLoader, TorchLoop
+from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.pytorch.loop_loader import LoopLoader
+from lightning_fleet.pytorch.randomness import add_generators
 from lightning_fleet.pytorch.staging import copy_into, to_host
 from lightning_fleet.seams import patch, require
 from lightning_fleet.training.folders import newest_copy
@@ -78,6 +80,7 @@ class FabricBehaviour(Place, _Base):
         self._backward_sync_control = self  # type: ignore[assignment]
         self._warn_of_idle_devices()
         elastic.refuse_other_group()
+        add_generators()
         rounds = join(self.settings_for_fleet())
         if not elastic.has_default_group():
             _until_exit.close()
@@ -101,7 +104,7 @@ class FabricBehaviour(Place, _Base):
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
         may_shard, self._may_shard = self._may_shard, False
-        return LoopLoader(dataloader, self.loop, is_common=None if may_shard else False)
+        return LoopLoader(dataloader, self.loop, may_share=may_shard)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return self.loop.no_sync(enabled)
@@ -121,12 +124,11 @@ class FabricBehaviour(Place, _Base):
         return self.loop.step(optimizer, lambda: stock(optimizer, **keywords), self._scaler)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return elastic.stack_all(self.loop.rounds, tensor if sync_grads else tensor.detach())
+        return exchange.stack_all(self.loop.rounds, tensor if sync_grads else tensor.detach())
 
     @eager
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        portion = self.loop.portion  # within a pass, values are means over unequal shares
-        result = elastic.reduce_named(self.loop.rounds, tensor, reduce_op, portion.count if portion else None)
+        result = exchange.reduce(self.loop.rounds, tensor, reduce_op)
         if isinstance(tensor, Tensor) and tensor.dtype == result.dtype:
             copy_into(tensor, to_host(result))  # Fabric promises that too
         return result

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from lightning_fleet.errors import QuorumError, RendezvousError
+from lightning_fleet.errors import PeerError, RendezvousError
 from lightning_fleet.host import Monitor
 from lightning_fleet.host.awake import stay_awake
 from lightning_fleet.lightning import checkpoints, piloting, snapshot
 from lightning_fleet.lightning.batches import Batches
+from lightning_fleet.lightning.evaluation import Evaluation
 from lightning_fleet.lightning.optimization import Optimization
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.membership import describe
 from lightning_fleet.net import Buffer
-from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch import backward, batch_norm, objects, saving
 from lightning_fleet.pytorch.loop import stop_watching_optimizers
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.pytorch.staging import from_host, to_host
 from lightning_fleet.terminal import count, log
-from lightning_fleet.training.dealer import size_up
+from lightning_fleet.training.dealer import accompany, size_up
 from lightning_fleet.training.healing import Follower, Held, rest
 from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
+from lightning_fleet.training.loop import RESCUE_STEM
 from lightning_fleet.training.pilot import Pilot
+from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.rounds import Superseded
 from lightning_fleet.training.stragglers import gather_stragglers
 
-RESCUE_FILE = "macfleet-rescue.ckpt"
+RESCUE_FILE = f"{RESCUE_STEM}.ckpt"
 _SHARED_ARGUMENTS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches", "limit_val_batches",
-    "val_check_interval", "check_val_every_n_epoch", "gradient_clip_val", "precision",
+    "val_check_interval", "check_val_every_n_epoch", "gradient_clip_val",
 )  # fmt: skip
 
 
@@ -51,10 +54,14 @@ class Fit:
         self.replica.on_gradient = self.learner.on_gradient
         self._trainer = trainer
         self._batches = batches
+        self._evaluation = Evaluation(trainer, trainer.fit_loop.epoch_loop.val_loop, batches)
         self._job: Job = {}
         self._resumed: dict[str, Any] | None = None
         self._joining: tuple[Follower, Buffer] | None = None
         stop_watching_optimizers()  # Fabric may have had this module before
+        if not strategy.lightning_module.automatic_optimization:
+            backward.intercept(self.optimization.plain_backward)
+        undo.callback(stop_watching_optimizers)
         undo.callback(self.replica.close)
         undo.callback(self.rounds.donor.release)
         undo.enter_context(stay_awake())
@@ -78,6 +85,8 @@ class Fit:
         trainer = self._trainer
         self._job = shared_settings(trainer.strategy.settings) | self.replica.describe()
         self._job |= {f"Trainer's {name}": str(getattr(trainer, name)) for name in _SHARED_ARGUMENTS}
+        # Lightning turns 16-mixed into bf16-mixed on a CPU. Weights and gradients are float32 under both.
+        self._job["Trainer's precision"] = str(trainer.precision).replace("bf16-mixed", "16-mixed")
         self._job["the optimizer"] = ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
         self._job["the ThermalBalancer"] = str(self.learner.pilot.steering.preferences)
         self._job["the number of earlier calls of fit"] = str(self.rounds.jobs)  # as in cross-validation
@@ -104,9 +113,12 @@ class Fit:
         try:
             while not self._run_until_superseded(stock):
                 pass
-        except (QuorumError, RendezvousError) as error:
-            self._rescue(error)
+        except (PeerError, RendezvousError, KeyboardInterrupt) as error:
+            if self.rounds.is_between_views or not isinstance(error, KeyboardInterrupt):
+                self._rescue(error)
             raise
+        finally:
+            self.rounds.may_fall_behind = True
         self.learner.pilot.tell_summary()
 
     def _run_until_superseded(self, stock: Callable[[], None]) -> bool:
@@ -141,6 +153,8 @@ class Fit:
         state = objects.load(data)
         snapshot.abandon_step(trainer)
         self._batches.reset()
+        self._batches.records, self._evaluation.is_never_shared = state["records"], state["evaluates alone"]
+        streams.converge()
         self.optimization.restart()
         if division.span != state["span"]:
             # Schedules were sized for another number of steps.
@@ -166,13 +180,20 @@ class Fit:
         }
 
     def _epoch(self, stock: Callable[[], None]) -> None:
-        size_up(self.learner.division, [feed.dealer for feed in self._batches.training_feeds])
-        stock()
+        trainer, division = self._trainer, self.learner.division
+        dealers = [feed.dealer for feed in self._batches.training_feeds]
+        size_up(division, dealers)
+        accompany(division, dealers)
+        piloting.pace_schedules(trainer, self._batches.training_feeds)
+        is_renewing = trainer.fit_loop._skip_backward  # as after weight averaging
+        with batch_norm.over_global_batches(self.rounds, lambda: True) if is_renewing else nullcontext():
+            stock()
+        streams.converge()
         self.learner.settle()
 
     def _validate(self, stock: Callable[[], Any]) -> Any:
         self.learner.settle()  # before any hook, which may swap other weights in
-        return self._then_agree_on_stop(stock)
+        return self._then_agree_on_stop(lambda: self._evaluation.run(stock))
 
     def _then_agree_on_stop(self, stock: Callable[[], Any]) -> Any:
         result = stock()
@@ -190,6 +211,8 @@ class Fit:
         was_stopping = trainer.should_stop
         learner.begin_batch()
         learner.anchor()
+        saving.watch(trainer.lightning_module, learner)
+        self._batches.diverge(trainer.fit_loop.total_batch_idx)
         stock(fetcher)
         wants_stop = trainer.should_stop
         learner.end_batch([self._batches.portion], wants_stop)
@@ -222,6 +245,8 @@ class Fit:
             with self.rounds.alone():
                 state = snapshot.take(self._trainer, self.replica, held)
             state |= {"final": final, "span": self.learner.division.span, "learner": self.learner.state()}
+            state |= {"records": self._batches.records, "evaluates alone": self._evaluation.is_never_shared}
+            state |= {"random": streams.shared_state()}
             state["data"] = [feed.state(live=True) for feed in self._batches.training_feeds]
             return objects.dump(state)
 
@@ -234,6 +259,7 @@ class Fit:
         snapshot.restore(self._trainer, self.replica, state)  # again: the epoch's opening hooks have run
         self.learner.load_state(state["learner"])
         snapshot.match_loaders(self._trainer, state)
+        streams.set_shared_state(state["random"])
         self.rounds.follow(follower)
         self._seek(fetcher, state["data"])
 
@@ -257,7 +283,7 @@ class Fit:
         # Clocks differ.
         return bool(self._trainer.strategy.reduce_boolean_decision(stock(fetcher), all=False))
 
-    def _rescue(self, error: Exception) -> None:
+    def _rescue(self, error: BaseException) -> None:
         self.rounds.fleet.close(describe(error))
         if self.learner.step:
             path = Path(

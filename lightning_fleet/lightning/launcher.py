@@ -10,19 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_fleet.errors import PeerError, UnsupportedError
+from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.interrupts import put_off
+from lightning_fleet.lightning import metrics
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.checkpoints import Checkpoints
+from lightning_fleet.lightning.evaluation import Evaluation
 from lightning_fleet.lightning.fit import Fit
-from lightning_fleet.lightning.metrics import elastic_torchmetrics
+from lightning_fleet.lightning.prediction import Prediction
 from lightning_fleet.lightning.seams import Seam, check, wrap
 from lightning_fleet.membership import describe
 from lightning_fleet.pytorch.elastic import default_group, has_default_group, refuse_other_group
+from lightning_fleet.pytorch.randomness import add_generators
 from lightning_fleet.pytorch.replica import TorchReplica
 from lightning_fleet.training.agreement import Agreement
 from lightning_fleet.training.division import Division
-from lightning_fleet.training.rounds import Rounds, Superseded, connect
+from lightning_fleet.training.randomness import streams
+from lightning_fleet.training.rounds import Rounds, connect
 
 if TYPE_CHECKING:
     from lightning_fleet.lightning.strategy import FleetBehaviour
@@ -36,13 +40,17 @@ class Call:
         self.is_set_up = False
         self.fit: Fit | None = None
         self.checkpoints = Checkpoints(trainer.strategy, rounds)
-        rounds.may_fall_behind = trainer.state.fn == "fit"  # until its loop starts, which will catch up
+        rounds.may_fall_behind = True  # `fit` will catch up once its loop starts, and the others finish alone
+        rounds.on_stranded = lambda error: None
         undo.callback(setattr, rounds, "may_fall_behind", False)
         members = (
             (rounds.me,)
             if rounds.is_detached
             else rounds.agree(f"the start of {trainer.state.fn.value}").members
         )
+        add_generators(trainer.strategy.root_device)
+        streams.agree(rounds)
+        metrics.keep_one_copy(rounds)
         self.batches = Batches(trainer, Division(rounds, trainer.strategy.settings, members), undo)
         self._trainer = trainer
         self._undo = undo
@@ -57,6 +65,15 @@ class Call:
         trainer = self._trainer
         if trainer.state.fn == "fit":
             self.fit = Fit(trainer, self.batches, self._undo)
+        elif trainer.state.fn == "predict":
+            wrap(self._undo, trainer, Seam.PREDICT, Prediction(trainer, self.batches).run)
+        else:
+            wrap(
+                self._undo,
+                trainer,
+                Seam.TEST if trainer.state.fn == "test" else Seam.VALIDATE,
+                self._evaluate,
+            )
         for logger in trainer.loggers:
             _ = logger.version  # before any machine creates its folder, in case they share a disk
         self.rounds.exchange("the loggers")
@@ -66,7 +83,7 @@ class Call:
         self.is_set_up = True
         if not has_default_group():
             self._undo.enter_context(default_group(self.rounds))
-            self._undo.enter_context(elastic_torchmetrics(self.rounds))
+            self._undo.enter_context(metrics.elastic_torchmetrics(self.rounds))
 
     def align_for_evaluation(self) -> None:
         """Evaluate the leader's model, as DDP does."""
@@ -74,6 +91,13 @@ class Call:
         self._undo.callback(replica.close)
         self.rounds.require_same("the model", replica.describe())
         Agreement(self.rounds, replica).align(to_leader=True)
+
+    def _evaluate(self, stock: Callable[[], Any]) -> Any:
+        evaluation = Evaluation(self._trainer, self._trainer._active_loop, self.batches)
+        results = evaluation.run(stock)
+        if evaluation.was_shared:
+            metrics.make_whole(self._trainer.lightning_module, self.rounds)
+        return results
 
     def _announce_rank(self) -> None:
         rank_zero_only.rank = self.rounds.rank  # type: ignore[attr-defined]
@@ -107,12 +131,6 @@ class Launcher:
             with ExitStack() as undo:
                 self._strategy.call = Call(trainer, rounds, undo)
                 return function(*arguments, **keywords)
-        except Superseded:
-            rounds.fleet.close("it fell behind")
-            raise PeerError(
-                "The other machines lost touch with this one and went on without it, and only `fit` can "
-                "catch up. Take the results from one of them, and check this machine's network and sleep."
-            ) from None
         except BaseException as error:
             if type(error).__name__ != "_TunerExitException":
                 # Before Lightning's exception hooks, so that a checkpoint saved there waits for nobody.

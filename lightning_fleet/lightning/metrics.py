@@ -6,6 +6,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,29 +15,47 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_fleet.pytorch import objects
 from lightning_fleet.seams import find, require
+from lightning_fleet.training.collect import Kind
 from lightning_fleet.training.rounds import Rounds
 
+_whole: WeakValueDictionary[int, Metric] = WeakValueDictionary()
 
-def merge_logged(trainer: Any, rounds: Rounds) -> None:
+
+def merge_logged(trainer: Any, rounds: Rounds, samples: int) -> None:
     """Give the epoch's `self.log` values their fleet-wide result, with `sync_dist` or without.
 
     They are matched by name, so a machine that joined late need not have logged them all. Otherwise a
     scheduler that watches an unsynchronised loss would set different rates on different machines.
     """
     items = {key: item for key, item in trainer._results.valid_items() if _is_mergeable(item, trainer)}
-    mine = {
-        key: (item.value.detach().cpu(), int(getattr(item, "cumulated_batch_size", 0)))
-        for key, item in items.items()
-    }
-    everyone = objects.gather(rounds, "the epoch's metrics", mine)
+    mine = {key: _total_and_count(item, samples) for key, item in items.items()}
+    everyone = objects.gather_results(rounds, "the epoch's metrics", mine, Kind.TOTALS)
     for key, item in items.items():
         totals, counts = zip(
             *([theirs[key] for theirs in everyone if key in theirs] or [mine[key]]), strict=True
         )
         values = torch.stack(totals)
-        merged = values.sum() / sum(counts) if item.meta.is_mean_reduction else item.meta.reduce_fx(values)
+        if not item.meta.is_mean_reduction:
+            merged = item.meta.reduce_fx(values)
+        elif _is_of_batches(item):
+            merged = values.sum() / sum(counts)
+        else:  # from the first, so that a value on which all agree stays exactly that
+            merged = values[0] + ((values - values[0]) * values.new_tensor(counts)).sum() / sum(counts)
+            merged = merged if values.isfinite().all() else values.mean()
         require(item, "_computed")
         item._computed = merged.to(item.value.device)
+
+
+def _total_and_count(item: Any, samples: int) -> tuple[Tensor, int]:
+    """A mean that is logged once for the epoch is over this machine's `samples`."""
+    value, count = item.value.detach().cpu(), int(getattr(item, "cumulated_batch_size", 0))
+    if item.meta.is_mean_reduction and not _is_of_batches(item):
+        return value / max(1, count), max(1, samples)
+    return value, count
+
+
+def _is_of_batches(item: Any) -> bool:
+    return "batch" in item.meta.fx or not item.meta.fx.endswith(("_start", "_end"))
 
 
 def _is_mergeable(item: Any, trainer: Any) -> bool:
@@ -70,7 +89,7 @@ def elastic_torchmetrics(rounds: Rounds) -> Iterator[None]:
 def _merge_states(metric: Metric, rounds: Rounds) -> None:
     reductions: dict[str, Any] = find(metric, "_reductions")
     mine = {name: getattr(metric, name) for name in reductions}
-    everyone = objects.gather(rounds, f"the state of {type(metric).__name__}", mine)
+    everyone = objects.gather_results(rounds, f"the state of {type(metric).__name__}", mine, Kind.TOTALS)
     for name, reduction in reductions.items():
         states = [theirs[name] for theirs in everyone]
         merged: Any
@@ -78,8 +97,40 @@ def _merge_states(metric: Metric, rounds: Rounds) -> None:
             merged = torch.stack(states).to(metric.device)
         else:
             items = (item for state in states for item in (state if isinstance(state, list) else [state]))
-            merged = [item.to(metric.device) if isinstance(item, Tensor) else item for item in items]
+            device = "cpu" if metric.compute_on_cpu else metric.device
+            merged = [item.to(device) if isinstance(item, Tensor) else item for item in items]
         setattr(metric, name, reduction(merged) if reduction and len(merged) else merged)
+
+
+def make_whole(module: torch.nn.Module, rounds: Rounds) -> None:
+    """For a script that computes a metric after the Trainer's call, when nothing merges it any more."""
+    used = {
+        name: each for name, each in module.named_modules() if isinstance(each, Metric) and _can_go_on(each)
+    }
+    everyone = objects.gather(
+        rounds, "the metrics in use", [name for name, each in used.items() if each.update_count]
+    )
+    for name in sorted(set().union(*everyone)):
+        lists = [state for state, value in used[name].metric_state.items() if isinstance(value, list)]
+        _merge_states(used[name], rounds)
+        for state in lists:  # concatenated by now, and an update appends to them
+            if isinstance(value := getattr(used[name], state), Tensor):
+                setattr(used[name], state, [value])
+        _whole[id(used[name])] = used[name]
+
+
+def keep_one_copy(rounds: Rounds) -> None:
+    """Another call begins, in which what `make_whole` has merged must count once."""
+    for metric in list(_whole.values()) if rounds.rank and not rounds.is_detached else ():
+        metric.reset()
+    _whole.clear()
+
+
+def _can_go_on(metric: Metric) -> bool:
+    """Whether its merged state has the form of its own."""
+    return all(
+        how or isinstance(getattr(metric, name), list) for name, how in find(metric, "_reductions").items()
+    )
 
 
 def forget_after(trainer: Any) -> Callable[[], None]:
@@ -102,6 +153,7 @@ def forget_after(trainer: Any) -> Callable[[], None]:
 
     def forget() -> None:
         for metric in metrics():
+            metric._computed = None
             for name, state in (before.get(id(metric)) or copied(find(metric, "_defaults"))).items():
                 now = getattr(metric, name)
                 setattr(metric, name, state.to(now.device) if isinstance(state, Tensor) else state)

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_fleet.lightning.batches import Batches
+from lightning_fleet.pytorch import backward, loss_form
+from lightning_fleet.pytorch.backward import Run
 from lightning_fleet.pytorch.memory import Capacity
 from lightning_fleet.pytorch.replica import TorchReplica, scale_of
-from lightning_fleet.training.division import Accumulation
 from lightning_fleet.training.learner import Learner
-from lightning_fleet.training.transfer import decode, encode
+from lightning_fleet.training.weighing import Accumulation, LossForm, multiplier
 
 WEIGHT_KEY = "fleet_weight"
 
@@ -27,9 +28,9 @@ class Optimization:
         self._replica = replica
         self._batches = batches
         self._accumulation = Accumulation()
-        self._reported: float | None = None
+        self._form = LossForm()  # of what the step has returned
         self._counted_batch = -1
-        self._capacity = Capacity(trainer.strategy.root_device)
+        self._capacity = Capacity(trainer.strategy.root_device, trainer.lightning_module.parameters)
 
     def restart(self) -> None:
         self._accumulation = Accumulation()
@@ -38,35 +39,45 @@ class Optimization:
         self._capacity.before_forward()
 
     def after_training_step(self, output: Any) -> Any:
-        self._reported = None
         if not self._is_automatic:
             return output
-        if output is None:
-            # Lightning refuses a skipped step on more than one machine. Here it is a batch of no weight.
-            self._reported = None if self._trainer.accumulate_grad_batches > 1 else 0.0
-            return torch.zeros((), device=self._trainer.strategy.root_device, requires_grad=True)
+        self._measure_memory()  # now, before Lightning frees the gradients
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(output, Mapping) and WEIGHT_KEY in output:
-            self._reported = float(output[WEIGHT_KEY])
-            if not 0 <= self._reported < math.inf:
-                raise ValueError(
-                    f"{WEIGHT_KEY} is {self._reported}. Give the count that the loss is a mean over."
-                )
+            if not 0 <= (count := float(output[WEIGHT_KEY])) < math.inf:
+                raise ValueError(f"{WEIGHT_KEY} is {count}. Give the count that the loss is a mean over.")
+            self._form = LossForm(count, is_reported=True)
+        elif isinstance(loss, Tensor):
+            self._form = self._read(loss)  # now, before Lightning divides and scales it
+        elif output is None:
+            # Lightning refuses a skipped step on more than one machine. Here it is a batch of no weight.
+            self._form = LossForm(None if self._trainer.accumulate_grad_batches > 1 else 0.0)
+            return torch.zeros((), device=self._trainer.strategy.root_device, requires_grad=True)
         return output
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+    def backward(self, loss: Tensor, run: Run) -> None:
         trainer = self._trainer
         if not trainer.training:
-            return run(loss)
-        self._capacity.after_forward(self._batches.portion.count)
-        self._learner.pilot.capacity = self._capacity.samples
-        factor = self._add_batch()
+            run(loss)
+            return
+        if not self._is_automatic:
+            self._measure_memory()
+        factor = self._add_batch(self._form if self._is_automatic else self._read(loss))
+        self._batches.step.gradient_scale = self._accumulation.factor / self._loss_scale
         is_last = not (self._is_automatic and trainer.fit_loop._should_accumulate())
         if is_last:
             self._learner.begin_backward(self._accumulation.factor, self._loss_scale)
-        run(loss * factor if self._is_automatic and factor != 1 else loss)
+        with backward.handled():
+            run(loss if factor == 1 else loss * factor)
         if is_last:
             self._synchronize(float(loss.detach().sum()) / self._loss_scale)  # waits for the device
-        return None
+
+    def plain_backward(self, loss: Tensor, run: Run) -> bool:
+        """Under manual optimization, one that bypasses `manual_backward`."""
+        parameters = {id(parameter.tensor) for parameter in self._replica.parameters()}
+        if is_ours := self._trainer.training and backward.reaches(loss, parameters):
+            self.backward(loss, run)
+        return bool(is_ours)
 
     def before_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The closure to give the optimizer."""
@@ -74,7 +85,7 @@ class Optimization:
         def agreed_closure() -> Any:
             loss = closure()
             if not self._is_automatic and any(item.has_new_gradient() for item in self._replica.parameters()):
-                self._add_batch()  # gradients that did not come through manual_backward
+                self._add_batch(LossForm())  # gradients that did not come through manual_backward
                 self._synchronize(0.0)
             if self._is_automatic and self._learner.loss is None:
                 return None
@@ -92,17 +103,22 @@ class Optimization:
     def _loss_scale(self) -> float:
         return scale_of(getattr(self._trainer.precision_plugin, "scaler", None))
 
-    def _add_batch(self) -> float:
+    def _measure_memory(self) -> None:
+        self._capacity.after_forward(self._batches.portion.count)
+        self._learner.pilot.capacity = self._capacity.samples
+
+    def _read(self, loss: Tensor) -> LossForm:
+        return loss_form.read(
+            loss, self._batches.portion.count, self._batches.step, self._learner.rounds.size
+        )
+
+    def _add_batch(self, form: LossForm) -> float:
         portion, batch = self._batches.portion, self._trainer.fit_loop.total_batch_idx
-        fraction = portion.count / portion.total if portion.total else 1.0
-        if self._reported is not None:
-            fraction = 0.0 if portion.is_ghost else self._reported
-            if self._trainer.accumulate_grad_batches > 1:  # then each batch needs its own total
-                notes = self._learner.rounds.exchange(WEIGHT_KEY, encode(fraction))
-                fraction /= sum(decode(note, float) for note in notes) or 1.0
+        is_accumulating = self._trainer.accumulate_grad_batches > 1
+        fraction = self._learner.weigher.fraction(portion, form, is_accumulating=is_accumulating)
         samples = portion.count if batch != self._counted_batch else 0
         self._counted_batch = batch
-        return self._accumulation.add(fraction, samples)
+        return self._accumulation.add(fraction, samples) * multiplier(portion, form)
 
     def _synchronize(self, loss: float) -> None:
         batches, self._accumulation = self._accumulation, Accumulation()

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import LBFGS
 
 from lightning_fleet.errors import UnsupportedError
 from lightning_fleet.lightning.balancer import BalancerBehaviour
+from lightning_fleet.pytorch import schedulers
+from lightning_fleet.pytorch.feed import Feed
+from lightning_fleet.pytorch.sharding import has_length
 from lightning_fleet.settings import Settings
 from lightning_fleet.training.planner import Limits
+from lightning_fleet.training.schedules import RunLength
 from lightning_fleet.training.steering import Preferences
 
 
@@ -28,7 +34,33 @@ def preferences(balancer: BalancerBehaviour | None, settings: Settings) -> Prefe
     return dataclasses.replace(balancer.preferences if balancer else Preferences(), balance=settings.balance)
 
 
+def pace_schedules(trainer: Any, feeds: Sequence[Feed]) -> None:
+    """For a run that the epochs and the data give its length."""
+    batches, epochs, accumulated = (
+        trainer.num_training_batches,
+        trainer.max_epochs,
+        trainer.accumulate_grad_batches,
+    )
+    whole = [feed for feed in feeds if has_length(feed) and len(feed) == batches]
+    if (
+        not whole
+        or not epochs
+        or epochs < 0
+        or 0 <= trainer.max_steps <= epochs * math.ceil(batches / accumulated)
+    ):
+        return
+    undivided = max(feed.undivided_steps for feed in whole)
+    run = RunLength(math.ceil(batches / accumulated), math.ceil(undivided / accumulated), [epochs])
+    is_manual = not trainer.lightning_module.automatic_optimization
+    configs = [config for config in trainer.lr_scheduler_configs if is_manual or config.interval == "step"]
+    schedulers.set_paces([config.scheduler for config in configs], [run])
+
+
 def limits(trainer: Any) -> Limits:
+    return dataclasses.replace(_limits(trainer), must_repeat=torch.are_deterministic_algorithms_enabled())
+
+
+def _limits(trainer: Any) -> Limits:
     settings = trainer.strategy.settings
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
         if settings.compression not in ("auto", "none") or settings.sync_every not in (None, "auto", 1):

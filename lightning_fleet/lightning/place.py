@@ -12,6 +12,7 @@ from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import log
+from lightning_fleet.training import script
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
@@ -62,7 +63,10 @@ class Place:
 
     @property
     def global_rank(self) -> int:
-        return self.rounds.rank if self.rounds else 0
+        if self.rounds is None:
+            return 0
+        script.note_rank_read()
+        return self.rounds.rank
 
     @property
     def world_size(self) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_fleet.seams import find, patch, require
+from lightning_fleet.seams import find, patch, replaced, require
 
 # What we read, call or set, by its path from the trainer.
 _USED = (
@@ -33,15 +33,20 @@ _USED = (
     "fit_loop._data_fetcher",
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop._should_accumulate",
+    "fit_loop._skip_backward",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._data_fetcher",
     "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "fit_loop.epoch_loop.val_loop._max_batches",
+    "fit_loop.epoch_loop.val_loop._on_evaluation_end",
     "fit_loop.epoch_loop.val_loop._results",
+    "fit_loop.epoch_loop.val_loop._store_dataloader_outputs",
     "fit_loop.on_iteration_done",
     "fit_loop.setup_data",
+    "predict_loop._predict_step",
+    "predict_loop._predictions",
 )
 # What ModelCheckpoint does not save, though it decides by them whether to start a round.
 UNSAVED = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
@@ -61,6 +66,9 @@ class Seam(enum.Enum):
     EPOCH = "fit_loop.advance"
     EPOCH_HOOKS = "fit_loop.on_advance_end"
     VALIDATION = "fit_loop.epoch_loop.val_loop.run"
+    VALIDATE = "validate_loop.run"
+    TEST = "test_loop.run"
+    PREDICT = "predict_loop.run"
     STEP = "fit_loop.epoch_loop.advance"
     BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     SHOULD_VALIDATE = "fit_loop.epoch_loop._should_check_val_fx"
@@ -106,7 +114,8 @@ class _Wrapper:
 def wrap(undo: ExitStack, trainer: object, seam: Seam, around: Callable[..., Any]) -> None:
     """Until `undo` closes, the seam calls `around(stock, *arguments)`. Only this trainer is affected."""
     path, _, name = seam.value.rpartition(".")
-    stock = find(trainer, seam.value)
-    owner = find(trainer, path)
-    setattr(owner, name, _Wrapper(stock, around))
-    undo.callback(delattr, owner, name)
+    wrap_method(undo, find(trainer, path), name, around)
+
+
+def wrap_method(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
+    undo.enter_context(replaced(owner, name, _Wrapper(find(owner, name), around)))

@@ -20,7 +20,7 @@ from lightning_fleet.lightning.fit import Fit
 from lightning_fleet.lightning.launcher import Call, Launcher
 from lightning_fleet.lightning.place import Place
 from lightning_fleet.lightning.seams import allow_compiled_modules
-from lightning_fleet.pytorch import elastic
+from lightning_fleet.pytorch import exchange
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.registration import NAME
 from lightning_fleet.seams import moved
@@ -114,9 +114,6 @@ class FleetBehaviour(Place, _Base):
             closure = self._call.fit.optimization.before_step(optimizer, closure)
         return super().optimizer_step(optimizer, closure, model, **keywords)
 
-    def on_predict_end(self) -> None:
-        self.barrier("the end of predict")  # so that the loss of a machine, and its predictions, is told
-
     # Collectives
 
     @eager
@@ -124,6 +121,8 @@ class FleetBehaviour(Place, _Base):
         if self.call is not None:
             if name == "pre_setup":
                 self.call.before_setup()
+            elif name and name.endswith("_dataloader()"):
+                self.call.batches.expect_loaders()
             self.call.rounds.exchange(f"a barrier ({name})" if name else "a barrier")
 
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -137,13 +136,10 @@ class FleetBehaviour(Place, _Base):
     def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Tensor | Any:
         if self.call is None:
             return tensor
-        batches = self.call.batches
-        # Within a step, values are means over unequal shares.
-        weight = batches.portion.count if batches.is_in_step and batches.portion.total else None
-        return elastic.reduce_named(self.call.rounds, tensor, reduce_op, weight)
+        return exchange.reduce(self.call.rounds, tensor, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return elastic.stack_all(self._call.rounds, tensor if sync_grads else tensor.detach())
+        return exchange.stack_all(self._call.rounds, tensor if sync_grads else tensor.detach())
 
     # Checkpoints
 

@@ -36,6 +36,10 @@ def view(array: mx.array) -> Array:
     return np.ascontiguousarray(memoryview(raw)).view(numpy_dtype(array))  # type: ignore[arg-type]
 
 
+def as_array(value: object) -> Array | None:
+    return view(value).reshape(value.shape) if isinstance(value, mx.array) else None
+
+
 def like(model: mx.array, values: Array) -> mx.array:
     """A new array of `model`'s shape and dtype."""
     flat = np.ascontiguousarray(values.astype(numpy_dtype(model), copy=False)).reshape(-1)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
+from mlx.optimizers import Optimizer
 
 from lightning_fleet.mlx import arrays
+from lightning_fleet.seams import find, replaced
+from lightning_fleet.terminal import log
+from lightning_fleet.training import schedules, script
 from lightning_fleet.training.job import Job
 from lightning_fleet.training.replica import Array, Variable
+from lightning_fleet.training.samples import digest_of
 
 
 class Leaf:
@@ -66,7 +75,10 @@ class Weight(Leaf):
         # A copy, because the mean is written over it, and MLX lets arrays share memory.
         return None if self.grad is None else arrays.view(self.grad).copy()
 
-    def set_gradient(self, values: Array | None) -> None:
+    def sparse_rows(self) -> None:
+        """MLX has no sparse gradients."""
+
+    def set_gradient(self, values: Array | None, sparse_rows: Array | None = None) -> None:
         self.grad = (
             None if values is None else arrays.like(self.array if self.grad is None else self.grad, values)
         )
@@ -78,7 +90,18 @@ class Weight(Leaf):
         """Gradients are handed over for one step, so there is no old one to tell from a new."""
 
 
+@dataclass(frozen=True)
+class _Paced:
+    schedule: Callable[[mx.array], mx.array]
+    pace: float
+
+    def __call__(self, step: mx.array) -> mx.array:
+        return self.schedule(mx.round(step * self.pace).astype(step.dtype))
+
+
 class MLXReplica:
+    sharing_advice = "Take the batches from fleet.shard, or draw them by fleet.rank."
+
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
         self._model = model
         self._optimizer = optimizer
@@ -102,6 +125,37 @@ class MLXReplica:
     def optimizer_state(self) -> list[Variable]:
         state = self._optimizer.state if self._optimizer else {}
         return [Leaf(f"the optimizer's {path}", state, path) for path in sorted(arrays.leaves(state))]
+
+    def is_in_training_mode(self) -> bool:
+        return bool(self._model.training)
+
+    @contextlib.contextmanager
+    def watch_inputs(self, tell: Callable[[Callable[[], bytes]], None]) -> Iterator[None]:
+        kind = type(self._model)
+        stock = kind.__call__ if callable(self._model) else None
+
+        def call(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+            if module is self._model:
+                with contextlib.suppress(ValueError):  # under mx.compile the inputs have no values
+                    tell(lambda: digest_of([*arguments, *keywords.values()], arrays.as_array))
+            return stock and stock(module, *arguments, **keywords)
+
+        with replaced(kind, "__call__", call) if stock else contextlib.nullcontext():
+            yield
+
+    def pace_schedules(self, runs: Sequence[schedules.RunLength]) -> None:
+        given = getattr(self._optimizer, "optimizers", [self._optimizer]) if self._optimizer else None
+        for optimizer in given or script.instances_of(Optimizer):
+            scheduled = find(optimizer, "_schedulers")
+            for name, schedule in list(scheduled.items()):
+                pace = None if isinstance(schedule, _Paced) else schedules.find_pace(schedule, runs)
+                if pace is not None and pace != 1:
+                    log.info(schedules.describe(f"The schedule of {name}", pace))
+                    scheduled[name] = _Paced(schedule, pace)
+
+    def save(self, stem: Path) -> Path:
+        self._model.save_weights(str(partial := stem.with_suffix(".partial.safetensors")))
+        return partial.replace(stem.with_suffix(".safetensors"))
 
     def describe(self) -> Job:
         return {

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from lightning_fleet.errors import ProtocolError
 from lightning_fleet.net.types import PeerId
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAGIC = b"MACFLEET"
 # Every version keeps this layout, so that any two can tell their users that they differ.
 CARD = struct.Struct("<8sHI8sHB")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_fleet.training.dealer import Dealer
-from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training.division import Division, Piece, Portion
 from lightning_fleet.training.job import Job
 
 _OF_THE_WORKERS = ("_iterator", "worker_init_fn")
@@ -23,6 +23,7 @@ class Feed(ABC):
         self.loader = loader
         self.division = division
         self.dealer: Dealer | None = None  # if its samples are dealt by index
+        self.is_split = False  # each machine has its own data
         self.portions: deque[Portion] = deque()  # of batches yielded and not yet begun
 
     def __getattr__(self, name: str) -> Any:
@@ -50,6 +51,18 @@ class Feed(ABC):
         for item, following in itertools.pairwise(itertools.chain(items, [None])):
             assert item is not None
             yield *item, following is None
+
+    @abstractmethod
+    def reload(self, piece: Piece) -> Any:
+        """Any machine's batch of this pass."""
+
+    @property
+    def undivided_steps(self) -> int:
+        """Of a pass on one machine, if the feed has a length."""
+        return len(self.original)
+
+    def check_for_training(self) -> None:  # noqa: B027
+        """Refuse what is harmless in an evaluation only."""
 
     def describe(self, name: str) -> Job:
         """What must be the same on every machine."""

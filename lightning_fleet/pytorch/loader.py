@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_fleet.net import Buffer, Bytes
-from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch import order
 from lightning_fleet.pytorch.feed import Feed
 from lightning_fleet.training.dealer import Dealer, Order
-from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training.division import Division, Piece, Portion
 from lightning_fleet.training.job import Job
 
 
@@ -38,6 +37,12 @@ def batch_sampler_of(loader: DataLoader[Any]) -> Any:
     return getattr(loader, _source_of_batches(loader))
 
 
+def has_distributed_sampler(loader: object) -> bool:
+    samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
 def _source_of_batches(loader: DataLoader[Any]) -> str:
     """A data set that is indexed by whole lists has its BatchSampler in the place of the sampler."""
     takes_lists = loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler)
@@ -52,7 +57,7 @@ def with_batches(loader: DataLoader[Any], batch_sampler: object) -> DataLoader[A
 
 
 class SharedLoader(Feed):
-    """The leader runs the user's sampler, and the dealer shares its order out."""
+    """The dealer shares out the order that the user's sampler gives."""
 
     dealer: Dealer
 
@@ -65,6 +70,7 @@ class SharedLoader(Feed):
         self.dealer = Dealer(
             division, self._length, self._sampler.batch_size if self._is_plain else 0, training=training
         )
+        self._order = order.SamplerOrder(loader, self._sampler, self._length, division.rounds)
         self._batches: Iterator[Any] = iter(())
         self._continues = False
         self.loader.generator = torch.Generator(torch.get_default_device())  # where the loader draws
@@ -82,34 +88,35 @@ class SharedLoader(Feed):
             yield batch
 
     def with_ends(self, skip: int) -> Iterator[tuple[Any, Portion, bool]]:
-        # One machine's DataLoader draws this seed before it shuffles, so draw it too and shuffle alike.
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.original.generator).item())
-        self.loader.generator.manual_seed(seed + self.division.rounds.rank)
         ledger = self.dealer.ledger
         if ledger is None or not self._continues:
-            ledger = self.dealer.begin_pass(self._draw, _read)
+            ledger = self.dealer.begin_pass(self._order.draw(self._cut))
             ledger.step = min(skip, ledger.steps)
+        self.loader.generator.manual_seed(self._order.worker_seed + self.division.rounds.rank)
         self._continues = self._requests.is_open = False
         for hand in self.dealer.hands(ledger):
             yield self._load(hand.keys, hand.forecast), hand.portion, ledger.step == ledger.steps
+
+    def reload(self, piece: Piece) -> Any:
+        return self._load(list(piece.keys), iter(()))
 
     def state(self, *, live: bool) -> dict[str, Any]:
         ledger = self.dealer.ledger
         if ledger is None:
             return {}
         step, returned = ledger.committed
-        state = {"order": _compact(ledger.order), "bounds": _compact(ledger.bounds)}
-        state |= {"step": step, "returned": returned}
+        state = self._order.state((ledger.order, ledger.bounds), live=live) | {
+            "step": step,
+            "returned": returned,
+        }
         return state | ({"live": (ledger.step, ledger.returned, ledger.outstanding)} if live else {})
 
     def load_state(self, state: dict[str, Any], steps_done: int) -> None:
         self.portions.clear()
         self.dealer.ledger, self._continues = None, False
-        if "order" not in state:
+        if (drawn := self._order.restore(state, self._cut)) is None:
             return
-        ledger = self.dealer.ledger_for(
-            (_expand(state["order"]), _expand(state["bounds"])), state["returned"]
-        )
+        ledger = self.dealer.ledger_for(drawn, state["returned"])
         if ledger.steps != len(self):  # the data or the batch size has changed since
             return
         ledger.step = state["step"]
@@ -120,13 +127,8 @@ class SharedLoader(Feed):
             ledger.skip_to(steps_done if steps_done <= ledger.steps else ledger.step)
         self.dealer.ledger, self._continues = ledger, steps_done > 0 and ledger.step < ledger.steps
 
-    def _draw(self) -> Buffer:
-        if self._is_plain:
-            order = self.dealer.cut(list(self._sampler.sampler), len(self))
-        else:
-            batches = [list(batch) for batch in self._sampler]
-            order = list(itertools.chain(*batches)), list(itertools.accumulate(map(len, batches), initial=0))
-        return objects.dump([_compact(part) for part in order])
+    def _cut(self, keys: Sequence[Any]) -> Order:
+        return self.dealer.cut(keys, len(self))
 
     def _load(self, indices: list[Any], forecast: Iterator[list[Any]]) -> Any:
         """Workers load ahead on a forecast. If the shares change, what they loaded is dropped."""
@@ -146,20 +148,3 @@ class SharedLoader(Feed):
         batch = next(self._batches)
         self._requests.issued.popleft()
         return batch
-
-
-def _read(drawn: Bytes) -> Order:
-    keys, bounds = objects.load(drawn)
-    return _expand(keys), _expand(bounds)
-
-
-def _compact(keys: Sequence[Any]) -> Any:
-    """Whole numbers as a tensor, which is small and which `torch.load(weights_only=True)` accepts."""
-    try:
-        return torch.tensor([key.__index__() for key in keys], dtype=torch.int32, device="cpu")
-    except (AttributeError, RuntimeError):  # other keys, or too large
-        return list(keys)
-
-
-def _expand(keys: Any) -> list[Any]:
-    return list(keys.tolist() if isinstance(keys, torch.Tensor) else keys)

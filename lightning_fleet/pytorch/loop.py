@@ -1,42 +1,47 @@
-"""A `Loop` over torch modules, optimizers and data loaders."""
+"""A `Loop` over torch modules and optimizers."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
 
 from lightning_fleet.errors import UnsupportedError
+from lightning_fleet.pytorch import backward, batch_norm, loss_form, saving
+from lightning_fleet.pytorch.backward import Run
 from lightning_fleet.pytorch.eager import eager
+from lightning_fleet.pytorch.loop_replica import TorchLoopReplica, tensors_of
 from lightning_fleet.pytorch.memory import Capacity
-from lightning_fleet.pytorch.replica import TorchReplica, scale_of
-from lightning_fleet.pytorch.sharding import has_length, shard
+from lightning_fleet.pytorch.randomness import add_generators
+from lightning_fleet.pytorch.replica import scale_of
+from lightning_fleet.seams import patch
 from lightning_fleet.settings import Settings
-from lightning_fleet.training.division import Portion
-from lightning_fleet.training.loop import Loop, Source
+from lightning_fleet.training.loop import Loop
 from lightning_fleet.training.planner import Limits
+from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
-_END = object()
 _prepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _newest: list[TorchLoop] = []  # the last to get a model; held, so that it lasts equally long on all machines
 
 
 class TorchLoop(Loop):
+    """The fleet's side of an Accelerate or Fabric script."""
+
     def __init__(self, rounds: Rounds, settings: Settings, device: torch.device) -> None:
-        self.capacity = Capacity(device)
-        self._models, self._optimizers = nn.ModuleList(), list[Optimizer]()
-        self._torch = TorchReplica(self._models, self._optimizers.copy)
+        add_generators(device)
+        self._torch = TorchLoopReplica()
+        self._models, self._optimizers = self._torch.models, self._torch.optimizers
+        self.capacity = Capacity(device, self._models.parameters)
         self._stepped: set[int] = set()
         self._dropped: list[weakref.ref[nn.Module | Optimizer]] = []
         self._is_syncing = True
@@ -54,6 +59,7 @@ class TorchLoop(Loop):
     def add_model(self, model: nn.Module) -> None:
         _newest[:] = [self]
         _watch_other_optimizers()
+        backward.intercept(self._plain_backward)
         if model not in self._models:
             self.align()
             self._models.append(model)
@@ -70,9 +76,14 @@ class TorchLoop(Loop):
             self._optimizers.append(optimizer)
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
-        models = [*self._models, *(reference() for reference in self._dropped)]
-        ours = (id(tensor) for each in models if isinstance(each, nn.Module) for tensor in each.parameters())
-        return not _tensors_of([optimizer]).isdisjoint(ours)
+        return not tensors_of([optimizer]).isdisjoint(self._parameter_ids())
+
+    def has_reset_statistics(self) -> bool:
+        return self.learner.step > 0 and batch_norm.has_been_reset(self._models.modules())
+
+    def is_renewing_statistics(self) -> bool:
+        """Whether a BatchNorm layer that is called in training mode now is only being measured."""
+        return not torch.is_grad_enabled() and self.is_evaluating
 
     @contextlib.contextmanager
     def no_sync(self, enabled: bool = True) -> Iterator[None]:
@@ -83,24 +94,33 @@ class TorchLoop(Loop):
             self._is_syncing = before
 
     @eager
-    def backward(self, loss: Tensor, run: Callable[[Tensor], object], scaler: Any) -> None:
+    def backward(self, loss: Tensor, run: Run, scaler: Any) -> None:
         """`run` does the backward pass, with the `scaler` if there is one."""
         self._take_back()
         self.capacity.after_forward(self.portion.count if self.portion else 0)
         self.learner.pilot.capacity = self.capacity.samples
-        factor = self.begin_backward(completes=self._is_syncing, loss_scale=scale_of(scaler))
-        run(loss if factor == 1 else loss * factor)
+        read_loss = functools.partial(loss_form.read, loss)
+        factor = self.begin_backward(
+            completes=self._is_syncing, loss_scale=scale_of(scaler), read_loss=read_loss
+        )
+        saving.watch(self._models, self.learner)
+        with backward.handled():
+            run(loss if factor == 1 else loss * factor)
         if self._is_syncing:
             self.synchronize(float(loss.detach().sum()), scale_of(scaler))  # waits for the device
+            if self.splits_by_itself:
+                _share_permutations()
 
     @eager
     def flush(self, optimizer: Optimizer | None, scaler: Any) -> None:
         """Its gradients, or all, are about to be used. Synchronise any that bypassed `backward`."""
         self._take_back()
-        tensors = _tensors_of([optimizer] if optimizer else self._optimizers)
+        tensors = tensors_of([optimizer] if optimizer else self._optimizers)
         parameters = self._torch.parameters() if self._is_syncing else ()
         if any(item.has_new_gradient() and id(item.tensor) in tensors for item in parameters):
             self.take_gradients(0.0, loss_scale=scale_of(scaler))
+            saving.watch(self._models, self.learner)
+        self.before_optimizer_step()
 
     @eager
     def step(self, optimizer: Optimizer, run: Callable[[], T], scaler: Any) -> T:
@@ -112,6 +132,17 @@ class TorchLoop(Loop):
             self.end_batch()
         return result
 
+    def _plain_backward(self, loss: Tensor, run: Run) -> bool:
+        """One in evaluation mode, outside any pass, may be one machine's own, as for a saliency map."""
+        is_training = self.portion is not None or any(model.training for model in self._models)
+        if is_ours := is_training and backward.reaches(loss, self._parameter_ids()):
+            self.backward(loss, run, None)
+        return is_ours
+
+    def _parameter_ids(self) -> set[int]:
+        models = [*self._models, *(reference() for reference in self._dropped)]
+        return {id(tensor) for each in models if isinstance(each, nn.Module) for tensor in each.parameters()}
+
     def _take_back(self) -> None:
         """Scripts also restart merely to free memory, and then train on with what they had."""
         dropped, self._dropped = self._dropped, []
@@ -122,12 +153,13 @@ class TorchLoop(Loop):
                 self.add_model(each)
 
     def _limits(self) -> Limits:
-        return super()._limits() if len(self._optimizers) == 1 else Limits(longest_interval=1)
+        limits = super()._limits() if len(self._optimizers) == 1 else Limits(longest_interval=1)
+        return dataclasses.replace(limits, must_repeat=torch.are_deterministic_algorithms_enabled())
 
 
 @functools.cache
 def _watch_other_optimizers() -> None:
-    """Under DDP, `loss.backward()` and an optimizer that was never prepared still train one model."""
+    """Under DDP, an optimizer that was never prepared still trains one model."""
 
     @eager
     def before_step(optimizer: Optimizer, *_: object) -> None:
@@ -137,59 +169,21 @@ def _watch_other_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
+@functools.cache
+def _share_permutations() -> None:
+    """`torch.randperm(n)[rank::world]` must stay a split, while torch's other draws differ by machine."""
+
+    @eager
+    def randperm(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+        is_between_steps = _newest and _newest[0].splits_by_itself and _newest[0].portion is None
+        with streams.shared() if is_between_steps else contextlib.nullcontext():
+            return stock(*arguments, **keywords)
+
+    patch(torch, "randperm", randperm)
+
+
 def stop_watching_optimizers() -> None:
     """What trains the models from here on is no loop of ours."""
     _newest.clear()
-
-
-def _tensors_of(optimizers: list[Optimizer]) -> set[int]:
-    return {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
-
-
-@eager
-def _fetch(batches: Iterator[Any]) -> Any:
-    return next(batches, _END)
-
-
-class LoopLoader(DataLoader[Any]):
-    """The user's loader, with all its attributes, yielding this machine's part of each global batch."""
-
-    def __init__(self, loader: DataLoader[Any], loop: TorchLoop, *, is_common: bool | None) -> None:
-        vars(self).update(vars(loader))
-        self.is_at_end = False
-        self.skip = 0
-        self._loop = loop
-        self._feed = shard(loader, loop.division, training=True, is_common=is_common)
-        self._source = Source(self._feed.dealer, len(self) if has_length(self._feed) else math.inf)
-        loop.rounds.require_same("the data", self._feed.describe("the data"))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_feed":
-            raise AttributeError(name)
-        return getattr(self._feed.original, name)
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Spawned workers get it if their data set or collate function can reach it. The fleet stays here.
-        original = self._feed.original
-        return object.__new__, (type(original),), vars(original) | {"_iterator": None}
-
-    def __len__(self) -> int:
-        return max(0, len(self._feed) - self.skip)
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        with contextlib.closing(self._loop.follow(self._source, self._batches())) as batches:
-            while (batch := _fetch(batches)) is not _END:
-                yield batch
-
-    def _batches(self) -> Iterator[tuple[Any, Portion]]:
-        if self._feed.dealer and not self._source.is_training:
-            self._feed.dealer.training, self._feed.dealer.is_even = torch.is_grad_enabled(), True
-        for batch, portion, is_last in self._feed.with_ends(self.skip):
-            self.is_at_end = is_last
-            self._loop.capacity.before_forward()
-            yield batch, portion
+    backward.intercept(None)
+    saving.stop_watching()

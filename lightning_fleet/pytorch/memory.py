@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 import psutil
 import torch
+
+from lightning_fleet import host
 
 _MEASURED_STEPS = 3
 _HEADROOM = 3.0  # the backward pass needs as much again, and other programs need some too
 
 
 class Capacity:
-    def __init__(self, device: torch.device) -> None:
+    """An estimate from the first few forward passes."""
+
+    def __init__(self, device: torch.device, parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
         self.samples: int | None = None
         self._device = device
+        self._parameters = parameters
         self._steps = 0
-        self._before = 0
+        self._before = self._gradients_before = 0
 
     def before_forward(self) -> None:
         if self._steps < _MEASURED_STEPS:
-            self._before = _used(self._device)
+            self._before, self._gradients_before = _used(self._device), self._gradient_bytes()
 
     def after_forward(self, count: int) -> None:
         if self._steps >= _MEASURED_STEPS or not count:
             return
         self._steps += 1
-        each = max(1, _used(self._device) - self._before) / count
-        fits = count + int(free_bytes(self._device) / _HEADROOM / each)
+        # `zero_grad` may have freed the gradients meanwhile, and the backward pass will want them back.
+        freed = max(0, self._gradients_before - self._gradient_bytes())
+        each = max(1, _used(self._device) - self._before + freed) / count
+        fits = count + int(max(0, free_bytes(self._device) - freed) / _HEADROOM / each)
         self.samples = min(fits, self.samples or fits)
+
+    def _gradient_bytes(self) -> int:
+        gradients = (parameter.grad for parameter in self._parameters())
+        return sum(each.nbytes for each in gradients if each is not None and not each.is_sparse)
 
 
 def best_device() -> torch.device:
@@ -45,7 +58,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    available = psutil.virtual_memory().available
+    available = host.available_memory()
     if device.type == "mps":
         return max(0, min(available, torch.mps.recommended_max_memory() - _used(device)))
     return available

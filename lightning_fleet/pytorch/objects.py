@@ -14,6 +14,7 @@ import torch
 
 from lightning_fleet.net import Buffer
 from lightning_fleet.pytorch.eager import eager
+from lightning_fleet.training.collect import Kind, collect
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
@@ -53,6 +54,12 @@ def load(data: Buffer, device: torch.device = _CPU) -> Any:
 @eager
 def gather(rounds: Rounds, label: str, value: T, device: torch.device = _CPU) -> list[T]:
     return [load(note, device) for note in rounds.exchange(label, dump(value))]
+
+
+@eager
+def gather_results(rounds: Rounds, label: str, value: T, kind: Kind, device: torch.device = _CPU) -> list[T]:
+    """`gather`, of the members whose batches count."""
+    return [load(part.data, device) for part in collect(rounds, label, dump(value), kind) if part.weight]
 
 
 @eager

@@ -69,13 +69,22 @@ class TensorParameter(TensorVariable):
             return None
         return to_host(_real(gradient.to_dense() if gradient.is_sparse else gradient)).reshape(-1)
 
-    def set_gradient(self, values: Array | None) -> None:
+    def sparse_rows(self) -> Array | None:
+        gradient = self.tensor.grad
+        return (
+            to_host(gradient.coalesce().indices()[0]) if gradient is not None and gradient.is_sparse else None
+        )
+
+    def set_gradient(self, values: Array | None, sparse_rows: Array | None = None) -> None:
         own = self.tensor.grad
+        if own is not None and own.is_sparse:
+            own = None
         if values is None:
             self.tensor.grad = None
-        elif own is not None and own.is_sparse:
-            dense = from_host(values).reshape(own.shape).to(own.dtype)
-            self.tensor.grad = dense.to_sparse(own.sparse_dim()).to(own.device)
+        elif sparse_rows is not None:
+            rows, dense = from_host(sparse_rows), from_host(values).reshape(self.tensor.shape)
+            sparse = torch.sparse_coo_tensor(rows[None], dense[rows], dense.shape, check_invariants=False)
+            self.tensor.grad = sparse.to(self.tensor.dtype).to(self.tensor.device)
         elif own is None or not (shares_memory(own) and own.data_ptr() == values.ctypes.data):
             self.tensor.grad = own = torch.empty_like(self.tensor) if own is None else own
             copy_into(_real(own.detach()), values)

@@ -1,55 +1,79 @@
 """Data that cannot be dealt by index: iterable data sets, and loaders that the user has sharded.
 
-Machines compare their first batches, unless the framework says which it is. If all read the same
-stream, they take its batches in turn. If not, each reads its own to the end, and one that has run out
-keeps step on ghost batches.
+If all machines read the same stream, with the same random state, they take its batches in turn. If not,
+each reads its own to the end, and one that has run out keeps step on ghost batches.
 """
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
+import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import torch
 from msgspec import Struct
-from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_fleet.errors import PeerError
 from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.batch import can_be_joined, count_samples, joined
 from lightning_fleet.pytorch.feed import Feed
-from lightning_fleet.pytorch.staging import to_host
+from lightning_fleet.pytorch.loader import has_distributed_sampler
+from lightning_fleet.pytorch.order import is_standard
+from lightning_fleet.pytorch.reading import StreamReader, as_array, can_be_read_again, twin_of
+from lightning_fleet.settings import MAX_NODES
 from lightning_fleet.terminal import log
-from lightning_fleet.training.division import Division, Portion
+from lightning_fleet.training import data_check
+from lightning_fleet.training.division import Division, Piece, Portion
 from lightning_fleet.training.job import Job
+from lightning_fleet.training.own_batches import same_batches
+from lightning_fleet.training.randomness import State, streams
+from lightning_fleet.training.samples import digest_of
+from lightning_fleet.training.script import is_framework
 from lightning_fleet.training.transfer import decode, encode
+
+_END = object()
 
 
 class _Ahead(Struct, frozen=True, array_like=True):
     """The next batches of one machine's stream."""
 
     counts: list[int]
-    digest: bytes | None  # of the first step's batches, then empty; None if the streams differ
+    digest: bytes  # of the first step's batches
     has_spare: bool
 
 
 class Stream(Feed):
-    def __init__(self, loader: Any, division: Division, *, is_common: bool | None) -> None:
-        """Where `is_common` is None, each pass finds out."""
+    """Where `is_common` is None, the first pass finds out."""
+
+    def __init__(self, loader: Any, division: Division, name: str, *, is_common: bool | None) -> None:
         super().__init__(loader, loader, division)
-        self._given = is_common
-        self._is_common = is_common is not False
+        self.is_split = is_common is False
+        self.is_unchecked = False  # only the script says that it is split
+        self._name = name
+        self._is_known = is_common is not None
+        self._is_repeated = False  # split, and yet the same on every machine
         self._spare: list[Any] = []  # a batch to use as a ghost
         self._strides: list[int] = []  # how many batches each step of this pass has taken
+        self._start: State = {}  # what this pass is read with
+        self._rereading: Iterator[tuple[int, Any]] = iter(())
+        self._first_batch = b""  # its digest
         self._resume: dict[str, Any] = {}
         self._has_ended = False
 
     def batches(self) -> Iterator[Any]:
         resume, self._resume = self._resume, {}
         self._strides, self._has_ended = list(resume.get("strides", [])), False
-        self._is_common = resume.get("is_common", self._given is not False)
-        batches = itertools.islice(self.loader, sum(self._strides), None)
+        if "is_common" in resume:
+            self.is_split, self._is_known = not resume["is_common"], True
+        self._start = {name: each.numpy().tobytes() for name, each in resume.get("draw", {}).items()}
+        if not self._start and "spare" not in resume:
+            streams.agree(self.division.rounds)
+        self._start, self._rereading = self._start or streams.shared_state(), iter(())
+        batches = itertools.islice(self._read(self.loader, advances=True), sum(self._strides), None)
         for _ in range(resume.get("agreed_ahead", 0)):
             self.portions.append(Portion(0, 1))
             yield self._spare[0]
@@ -58,6 +82,29 @@ class Stream(Feed):
             self.portions.append(portion[0])
             yield portion[1]
         self._has_ended = True
+
+    def reload(self, piece: Piece) -> Any:
+        """Pieces are mostly asked for in order, so one more reading serves them all."""
+        for position, batch in self._rereading:
+            if position == piece.position:
+                return batch
+            if position > piece.position:
+                break
+        batches = self._read(twin_of(self.loader), advances=False)
+        first = list(itertools.islice(batches, 1))
+        if digest_of(first, as_array) != self._first_batch:
+            raise PeerError(
+                f"A machine was lost with rows of {self._name}, a stream that gives other rows when it is "
+                "read again. A result without them would be wrong. Run it again."
+            )
+        self._rereading = enumerate(itertools.chain(first, batches))
+        return next(batch for position, batch in self._rereading if position == piece.position)
+
+    def check_for_training(self) -> None:
+        if self._is_repeated:
+            raise same_batches(
+                "Remove use_distributed_sampler=False, or give each machine its own part of the data."
+            )
 
     @property
     def _width(self) -> int:
@@ -69,7 +116,10 @@ class Stream(Feed):
         return not self._has_ended
 
     def state(self, *, live: bool) -> dict[str, Any]:
-        state = {"strides": list(self._strides), "is_common": self._is_common}
+        draw = {
+            name: torch.frombuffer(bytearray(each), dtype=torch.uint8) for name, each in self._start.items()
+        }
+        state = {"strides": list(self._strides), "is_common": not self.is_split, "draw": draw}
         return state | ({"agreed_ahead": len(self.portions), "spare": self._spare} if live else {})
 
     def load_state(self, state: dict[str, Any], steps_done: int) -> None:
@@ -79,15 +129,42 @@ class Stream(Feed):
         else:
             self._resume = {**state, "strides": state.get("strides", [])[:steps_done]} if steps_done else {}
 
+    def _read(self, loader: Any, *, advances: bool) -> Iterator[Any]:
+        """A common stream has a random state of its own, so that nothing else can shift its shuffling.
+
+        So has the start of a split one, which may shuffle its files before it picks this machine's.
+        """
+        state, before = dict(self._start), self._start
+        if not self.is_split:
+            _seed_workers_alike(loader)
+        if self.is_split and _has_own_order(loader):
+            yield from loader
+            return
+        with streams.using(state):
+            items = iter(loader)
+            item = next(items, _END)
+        while item is not _END:
+            if advances:  # so that the next pass is shuffled anew
+                streams.set_shared_state(
+                    {name: state[name] for name in state if state[name] != before.get(name)}
+                )
+            before = dict(state)
+            yield item
+            with contextlib.nullcontext() if self.is_split else streams.using(state):
+                item = next(items, _END)
+
     def _step(self, batches: Iterator[Any], window: deque[Any]) -> tuple[Portion, Any] | None:
         rounds = self.division.rounds
-        width = self._width if self._is_common else 1
+        width = 1 if self.is_split else self._width
         window.extend(itertools.islice(batches, max(0, width - len(window))))
         ahead = list(itertools.islice(window, width))
         self._spare = ahead[:1] or self._spare
-        # Later batches of one stream may differ, where augmentation draws from generators that have drifted.
-        digest = _digest(ahead) if self._given is None and not self._strides else b""
-        mine = _Ahead(list(map(_count, ahead)), digest if self._is_common else None, bool(self._spare))
+        self._first_batch = self._first_batch if self._strides else digest_of(ahead[:1], as_array)
+        mine = _Ahead(
+            list(map(count_samples, ahead)),
+            b"" if self._strides else digest_of(ahead, as_array),
+            bool(self._spare),
+        )
         entry = rounds.agree("the next batch", encode(mine))
         everyone = [decode(note, _Ahead) for note in entry.notes]
         if not any(theirs.counts for theirs in everyone):
@@ -97,49 +174,86 @@ class Stream(Feed):
             lent = objects.broadcast(rounds, "a spare batch", lambda: self._spare, source)
             self._spare = self._spare or lent
 
-        self._is_common = everyone[0].digest is not None and len({theirs.digest for theirs in everyone}) == 1
-        if self._is_common:
-            counts = min((theirs.counts for theirs in everyone), key=len)[: len(everyone)]
-            if not counts:
-                return None
-            stride, index = (
-                len(counts),
-                entry.members.index(rounds.me) if rounds.me in entry.members else width,
+        if not self._strides and len(everyone) > 1:
+            self._compare(is_same=len({theirs.digest for theirs in everyone}) == 1)
+        position = sum(self._strides)
+        if self.is_split:
+            counts = {
+                member: theirs.counts[:1] for member, theirs in zip(entry.members, everyone, strict=True)
+            }
+            pieces = {
+                member: Piece(position * MAX_NODES + rank, own[0])
+                for rank, (member, own) in enumerate(counts.items())
+                if own
+            }
+            self._strides.append(1)
+            own = [window.popleft()] if window else []
+            return Portion.of(pieces, rounds.me), own[0] if rounds.me in pieces else self._spare[0]
+        sizes = min((theirs.counts for theirs in everyone), key=len)
+        if not sizes:
+            return None
+        turns = self._turns(len(sizes), len(entry.members), ahead)
+        pieces = {
+            member: Piece(position + turn.start, sum(sizes[turn.start : turn.stop]), turn)
+            for member, turn in zip(entry.members, turns, strict=False)
+        }
+        self._strides.append(turns[-1].stop)
+        taken = [window.popleft() for _ in range(min(turns[-1].stop, len(window)))]
+        own = [taken[index] for index in pieces[rounds.me].keys] if rounds.me in pieces else self._spare
+        return Portion.of(pieces, rounds.me), joined(own)
+
+    def _turns(self, batches: int, members: int, ahead: list[Any]) -> list[range]:
+        """Which of the batches at hand each member takes."""
+        return [range(index, index + 1) for index in range(min(batches, members))]
+
+    def _compare(self, *, is_same: bool) -> None:
+        if self._is_known:
+            self._is_repeated = self.is_unchecked and is_same
+        elif not is_same:
+            reader = StreamReader(self.loader)
+            self.is_split = (
+                not can_be_read_again(self.loader)
+                or data_check.check(self.division.rounds, self._name, reader).is_split
             )
-        else:
-            counts = [sum(theirs.counts[:1]) for theirs in everyone]
-            stride, index = 1, 0 if rounds.me in entry.members else width
-        self._strides.append(stride)
-        taken = [window.popleft() for _ in range(min(stride, len(window)))]
-        if index < len(taken):
-            return Portion(_count(taken[index]), sum(counts)), taken[index]
-        return Portion(0, sum(counts)), self._spare[0]
+        self._is_known |= not is_same
 
 
 class SizedStream(Stream):
     """A stream whose number of steps is fixed beforehand, because schedules depend on it."""
 
-    def __init__(self, loader: Any, division: Division, *, is_common: bool | None) -> None:
-        first = _digest(list(itertools.islice(loader, 1))) if is_common is None else None
-        everyone = objects.gather(division.rounds, "the length of the data", (len(loader), first))
-        is_common = is_common is not False and len(set(everyone)) == 1
-        super().__init__(loader, division, is_common=is_common)
-        self._longest = max(length for length, _ in everyone)
-        self._length = -(-len(loader) // division.span) if is_common else self._longest
+    def __init__(self, loader: Any, division: Division, name: str, *, is_common: bool | None) -> None:
+        lengths = objects.gather(division.rounds, "the length of the data", len(loader))
+        super().__init__(loader, division, name, is_common=is_common is not False and len(set(lengths)) == 1)
+        self._longest = max(lengths)
+        self._length = self._longest if self.is_split else -(-len(loader) // division.span)
         self._has_warned = False
 
     def describe(self, name: str) -> Job:
         """A machine that joins has measured alone, and must have come to the same steps."""
-        return {f"the length of {name}": f"{self._longest} batches {'in all' if self._given else 'each'}"}
+        return {f"the length of {name}": f"{self._longest} batches {'each' if self.is_split else 'in all'}"}
 
-    def _step(self, batches: Iterator[Any], window: deque[Any]) -> tuple[Portion, Any] | None:
-        if self._is_common and self.division.rounds.size < self.division.span and not self._has_warned:
+    @property
+    def undivided_steps(self) -> int:
+        return self._length * self.division.span if self.is_split else self._longest
+
+    def reload(self, piece: Piece) -> Any:
+        return joined(
+            [Stream.reload(self, Piece(piece.position + index, 1)) for index in range(len(piece.keys))]
+        )
+
+    def _turns(self, batches: int, members: int, ahead: list[Any]) -> list[range]:
+        """After a loss there are more batches than members, so some take several as one."""
+        if batches > members and can_be_joined(ahead):
+            return [
+                range(batches * rank // members, batches * (rank + 1) // members) for rank in range(members)
+            ]
+        if batches > members and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "This data comes in ready-made batches, one for each machine and step. With fewer machines, "
-                "the last batches of each pass are left out. A data set with indices has no such limit."
+                "This data comes in ready-made batches that cannot be joined, one for each machine and step. "
+                "Until the fleet is whole again, the last batches of each pass are left out."
             )
-        return super()._step(batches, window)
+        return super()._turns(batches, members, ahead)
 
     def __len__(self) -> int:
         return self._length
@@ -149,28 +263,15 @@ class SizedStream(Stream):
         return self.division.span
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif hasattr(batch, "__dataclass_fields__"):
-        batch = [getattr(batch, name) for name in batch.__dataclass_fields__]
-    if isinstance(batch, list | tuple):
-        for item in batch:
-            yield from _leaves(item)
-    else:
-        yield batch
+def _has_own_order(loader: Any) -> bool:
+    """Whether its order is safe from each machine's own random state."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return has_distributed_sampler(loader) or is_standard(loader.batch_sampler)
 
 
-def _count(batch: Any) -> int:
-    """How many samples a batch holds, going by its first array."""
-    arrays = (leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
-    return max(1, len(next(arrays, ())))
-
-
-def _digest(batches: list[Any]) -> bytes:
-    digest = hashlib.sha256()
-    for leaf in _leaves(batches):
-        if isinstance(leaf, Tensor):
-            leaf = to_host(leaf.to_dense())
-        digest.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode())
-    return digest.digest()[:16]
+def _seed_workers_alike(loader: Any) -> None:
+    """`seed_everything(workers=True)` mixes the rank into the workers' seeds, and so into their shuffling."""
+    init = getattr(loader, "worker_init_fn", None)
+    if isinstance(init, functools.partial) and "rank" in init.keywords and is_framework(init.func.__module__):
+        loader.worker_init_fn = functools.partial(init, rank=0)

@@ -88,7 +88,7 @@ class Balancer:
             needed += _NOISE_MARGIN * max(pace.noise(steps) for pace in paces.values())
             now = _step_seconds(counts, speeds)
             enough = now if must_move else min(now / (1 + needed), now - _LEAST_GAIN_SECONDS)
-            if sum(counts.values()) / sum(speeds.values()) <= enough:
+            if sum(counts.values()) / math.fsum(speeds.values()) <= enough:
                 better = self.split(counts, speeds, limits, least)
                 if must_move or _step_seconds(better, speeds) <= enough:
                     self._loads = dict(loads)
@@ -136,7 +136,7 @@ class Balancer:
             return None
         seconds = {member: pace.typical(_BENCH_STEPS) for member, pace in paces.items()}
         slowest = max(seconds, key=seconds.__getitem__)
-        others = sum(paces[member].count / seconds[member] for member in counts if member != slowest)
+        others = math.fsum(paces[member].count / seconds[member] for member in counts if member != slowest)
         without = sum(counts.values()) / others
         cannot_shrink = counts[slowest] <= max(
             least, min(paces[slowest].rungs) * (len(paces[slowest].rungs) >= RUNGS)
@@ -163,9 +163,9 @@ def _ideal(
     total: float, speeds: Mapping[PeerId, float], limits: Mapping[PeerId, float]
 ) -> dict[PeerId, float]:
     """Shares in proportion to speed, with what exceeds a limit passed on to the rest."""
-    scale = total / sum(speeds.values())
+    scale = total / math.fsum(speeds.values())
     full = {member: limits[member] for member, speed in speeds.items() if speed * scale > limits[member]}
     rest = {member: speed for member, speed in speeds.items() if member not in full}
     if not (full and rest):
         return {member: speed * scale for member, speed in speeds.items()}
-    return full | _ideal(total - sum(full.values()), rest, limits)
+    return full | _ideal(total - math.fsum(full.values()), rest, limits)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -25,14 +26,6 @@ class Buffers:
         """Take the buffers as they are now to be the same everywhere."""
         self._agreed = {buffer.name: _mark(buffer) for buffer in self.shared()}
 
-    def agreed_values(self) -> list[tuple[Variable, Array]]:
-        """Of the buffers that are small enough to be remembered."""
-        marks = ((buffer, self._agreed.get(buffer.name)) for buffer in self.shared())
-        arrays = (
-            (buffer, np.frombuffer(mark, buffer.dtype)) for buffer, mark in marks if isinstance(mark, bytes)
-        )
-        return [(buffer, array) for buffer, array in arrays if len(array) == buffer.size]
-
     def changes(self) -> Changes:
         marks = ((buffer, _mark(buffer)) for buffer in self.shared())
         return {
@@ -43,6 +36,11 @@ class Buffers:
 
     def merge(self, changes: Sequence[Changes], weights: Sequence[float]) -> None:
         """It reads nothing back, because on a device every read waits."""
+        for buffer, mean in self.means(changes, weights):
+            buffer.write(mean)
+            self._agreed[buffer.name] = _mark(buffer, mean)
+
+    def means(self, changes: Sequence[Changes], weights: Sequence[float]) -> Iterator[tuple[Variable, Array]]:
         if not any(changes):
             return
         for buffer in self.shared():
@@ -53,8 +51,7 @@ class Buffers:
             ]
             counted = [offer for offer in offers if offer[1]] or offers[:1]
             if counted and all(len(array) == buffer.size for array, _ in counted):
-                buffer.write(mean := _mean(*zip(*counted, strict=True)))
-                self._agreed[buffer.name] = _mark(buffer, mean)
+                yield buffer, _mean(*zip(*counted, strict=True))
 
 
 def _mark(buffer: Variable, values: Array | None = None) -> object:
@@ -71,4 +68,4 @@ def _mean(arrays: Sequence[Array], weights: Sequence[float]) -> Array:
         return first
     total = sum(array.astype(np.float64) * weight for array, weight in zip(arrays, weights, strict=True))
     same = np.logical_and.reduce([array == first for array in arrays])
-    return np.where(same, first, np.divide(total, sum(weights)).astype(first.dtype))
+    return np.where(same, first, np.divide(total, math.fsum(weights)).astype(first.dtype))

@@ -6,7 +6,7 @@ own weights when it was sent). It holds four arrays: global weights, delta, resi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -16,10 +16,9 @@ from lightning_fleet.codecs import Codec
 from lightning_fleet.collectives.group import Group
 from lightning_fleet.membership import Entry
 from lightning_fleet.net import Bytes
-from lightning_fleet.training.agreement import digest
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.layout import one_block
-from lightning_fleet.training.replica import Array, Parameter, Variable
+from lightning_fleet.training.replica import Array, Parameter
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.summation import Summation
 
@@ -51,6 +50,14 @@ class Diloco:
     def is_sending(self) -> bool:
         return self._sum is not None
 
+    @property
+    def has_unmerged_steps(self) -> bool:
+        return self.is_sending or self.interval.steps > 0
+
+    @property
+    def unmerged_weight(self) -> float:
+        return self.interval.weight + self.sent_interval.weight * self.is_sending
+
     def anchor(self, parameters: Sequence[Parameter]) -> None:
         """Before a local step. Weights that have no anchor are still the same on every machine."""
         self.parameters = parameters
@@ -59,26 +66,6 @@ class Diloco:
             anchor[:] = item.read()
             self.anchors[item.name] = anchor
         self.anchors = {item.name: self.anchors[item.name] for item in parameters}
-
-    def show_merged(self, buffers: Sequence[tuple[Variable, Array]]) -> Callable[[], bool]:
-        """Put the global weights, and these values of buffers, in the replica. Returns what undoes that.
-
-        The undoing fails, and returns False, if something else has been put there since.
-        """
-        merged = [*((item, self.anchors[item.name]) for item in self.parameters), *buffers]
-        own = [variable.read().copy() for variable, _ in merged]
-        for variable, values in merged:
-            variable.write(values)
-        shown = [digest(variable) for variable, _ in merged]
-
-        def undo() -> bool:
-            if shown != [digest(variable) for variable, _ in merged]:
-                return False
-            for (variable, _), values in zip(merged, own, strict=True):
-                variable.write(values)
-            return True
-
-        return undo
 
     def send(self, averager: Averager, codec: Codec, sync_every: int) -> None:
         self.sent, self.sent_interval, self.interval = self.parameters, self.interval, Interval()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_fleet.errors import SettingsError
 from lightning_fleet.net import PeerId
@@ -12,6 +14,15 @@ from lightning_fleet.settings import Settings
 from lightning_fleet.training.ledger import Ledger
 from lightning_fleet.training.rounds import Rounds
 from lightning_fleet.training.shares import apportion_within, for_members
+
+
+@dataclass(frozen=True, order=True)
+class Piece:
+    """One machine's batch in a pass, by its place in the order of the data."""
+
+    position: int
+    count: int
+    keys: Sequence[Any] = field(default=(), compare=False)  # where the samples have indices
 
 
 @dataclass(frozen=True)
@@ -24,13 +35,26 @@ class Portion:
 
     count: int = 1
     total: int = 1
+    pieces: Mapping[PeerId, Piece] = field(default_factory=dict)  # of every member that has samples
+
+    @classmethod
+    def of(cls, pieces: Mapping[PeerId, Piece], me: PeerId) -> Portion:
+        return cls(
+            pieces[me].count if me in pieces else 0, sum(piece.count for piece in pieces.values()), pieces
+        )
 
     @property
     def is_ghost(self) -> bool:
         return self.count == 0
 
+    @property
+    def counts(self) -> dict[PeerId, int]:
+        return {member: piece.count for member, piece in self.pieces.items()}
+
     def __add__(self, other: Portion) -> Portion:
-        return Portion(self.count + other.count, self.total + other.total)
+        counts = Counter(self.counts) + Counter(other.counts)
+        pieces = {member: Piece(0, count) for member, count in counts.items()}
+        return Portion(self.count + other.count, self.total + other.total, pieces)
 
 
 class Division:
@@ -46,6 +70,7 @@ class Division:
             zip(members, settings.shares or [1.0] * len(members), strict=False)
         )
         self.is_fixed = bool(settings.shares)
+        self.is_level = False  # the script's steps count on equal shares
         self.limits: dict[PeerId, float] = {}  # the most samples that each can take
         self.batch_size = 0  # of the global batch; zero unless its shares can move
         self.least = 1  # the smallest share worth having
@@ -56,6 +81,11 @@ class Division:
         """Shares by machine name."""
         self._weights, self.is_fixed = weights, True
         self.seat(self.shares)
+
+    def level(self) -> None:
+        """Equal shares from now on, unless the user has named others."""
+        if not self.is_fixed:
+            self.is_level, self.shares = True, dict.fromkeys(self.shares, 1.0)
 
     def seat(self, members: Iterable[PeerId]) -> None:
         members, name = list(members), self.rounds.fleet.mesh.given_name
@@ -70,7 +100,7 @@ class Division:
 
     def fractions(self) -> dict[PeerId, float]:
         amounts = self.counts() or self.shares
-        return {member: amount / sum(amounts.values()) for member, amount in amounts.items()}
+        return {member: amount / math.fsum(amounts.values()) for member, amount in amounts.items()}
 
     def seal(self) -> None:
         for ledger in self.ledgers():
@@ -81,31 +111,3 @@ class Division:
         for ledger in self.ledgers():
             ledger.commit(contributors)
         self.seat(contributors)
-
-
-class Accumulation:
-    """Weighs the batches behind one optimizer step, so that the fleet's sum is one machine's gradient.
-
-    The sum is `factor` times each machine's gradient, divided by the machines' total `weight`.
-    """
-
-    def __init__(self) -> None:
-        self.factor = 0.0
-        self.samples = 0
-        self._fractions: list[float] = []
-
-    @property
-    def weight(self) -> float:
-        return sum(self._fractions) / max(1, len(self._fractions))
-
-    @property
-    def own_scale(self) -> float:
-        """What turns this machine's gradient into the mean over its own samples."""
-        return self.factor / self.weight if self.weight else 0.0
-
-    def add(self, fraction: float, samples: int) -> float:
-        """Note this machine's fraction of a batch. Returns the factor for its loss, which is mostly 1."""
-        self._fractions.append(fraction)
-        self.samples += samples
-        self.factor = self.factor or fraction
-        return fraction / self.factor if fraction else 0.0

@@ -7,6 +7,9 @@ with the bracketed calls around a backward pass that completes the gradients.
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +25,7 @@ from lightning_fleet.training.agreement import Agreement, Fingerprint
 from lightning_fleet.training.averaging import Averager, Contribution
 from lightning_fleet.training.buffers import Changes
 from lightning_fleet.training.diloco import Diloco
-from lightning_fleet.training.division import Accumulation, Division, Portion
+from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.gradients import GradientNote, GradientPass, keep_own
 from lightning_fleet.training.pilot import Pilot
 from lightning_fleet.training.plan import Plan
@@ -31,6 +34,8 @@ from lightning_fleet.training.replica import Parameter, Replica
 from lightning_fleet.training.steering import Report
 from lightning_fleet.training.summation import Summation
 from lightning_fleet.training.transfer import decode, encode
+from lightning_fleet.training.weighing import Accumulation, Weigher
+from lightning_fleet.training.whole_model import WholeModel
 
 
 class _Note(Struct, frozen=True, array_like=True):
@@ -52,9 +57,9 @@ class Learner:
         self.pilot = pilot
         self.agreement = Agreement(self.rounds, replica)
         self.diloco = Diloco(self.rounds)
+        self.weigher = Weigher(self.rounds)
         self.plan = Plan()
         self.step = 0
-        self.has_stepped_back = False
         self.loss: float | None = None  # of the last step; None if it had no sample
         self.contributors: tuple[PeerId, ...] = ()  # to the last round
         self._replica = replica
@@ -63,6 +68,7 @@ class Learner:
         self._averagers: dict[tuple[str, ...], Averager] = {}
         self._pass: GradientPass | None = None
         self._may_overlap = True
+        self._shown: tuple[Callable[[], bool], bool] | None = None
         self._wants_stop = self._all_stop = self._has_stepped = False
 
     @property
@@ -70,10 +76,18 @@ class Learner:
         """Whether machines step on their own between merges."""
         return self.plan.sync_every > 1
 
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether other machines have taken steps that this replica does not show."""
+        return self._shown is None and self.diloco.has_unmerged_steps and len(self.rounds.present) > 1
+
     def start(self, limits: Limits) -> None:
         """With equal replicas."""
         self._find_trainable()
+        self._answer_for_the_model()
         self.pilot.bulletin.steps = limits.steps
+        if limits.must_repeat:
+            self.division.level()
         self._adopt(self.pilot.start(Planner(options(self._settings, limits)), self._count_values()))
 
     def begin_batch(self) -> None:
@@ -81,6 +95,7 @@ class Learner:
 
     def anchor(self) -> None:
         """The weights are about to be trained. One frozen meanwhile may still have steps to merge."""
+        self.show_own_model()
         if self.is_local:
             anchors = self.diloco.anchors
             self.diloco.anchor(
@@ -94,7 +109,7 @@ class Learner:
         self._pass = None
         if is_early and not self.is_local:
             self._find_trainable()
-            self._pass = self._new_pass(factor / loss_scale, group)
+            self._pass = self._new_pass(factor, loss_scale, group)
 
     def on_gradient(self, parameter: Parameter) -> None:
         if self._pass is not None:
@@ -121,6 +136,7 @@ class Learner:
         self.pilot.count_step(self._count_values())
 
     def end_batch(self, portions: Sequence[Portion], stop: bool) -> None:
+        self.show_own_model()
         self.pilot.meter.end_batch(portions)
         has_stepped, self._has_stepped = self._has_stepped, False
         self._wants_stop |= stop
@@ -145,6 +161,7 @@ class Learner:
 
     def settle(self) -> None:
         """Merge all local steps, so that the machines hold the same weights."""
+        self.show_own_model()
         if self.diloco.is_sending:
             self._merge_delta()
         if self.diloco.interval.steps:
@@ -152,20 +169,24 @@ class Learner:
             self._merge_delta()
         self.diloco.anchors = {}
 
-    def step_back(self) -> Callable[[], None] | None:
-        """Put the last merged model in place of the local one, if there is one. Returns what undoes that."""
-        if not self.diloco.anchors:
-            return None
-        restore = self.diloco.show_merged(self.agreement.buffers.agreed_values())
-        self.has_stepped_back = True
+    def show_whole_model(self, *, may_be_mid_step: bool = True) -> None:
+        """Put a model with every machine's steps in the replica, until training goes on.
 
-        def undo() -> None:
-            self.has_stepped_back = False
-            if not restore():  # the user has loaded other weights since, which end the local steps
+        Any one machine may call it. It then waits for the next round of the others.
+        """
+        if self.lacks_steps:
+            whole = self._whole_model()
+            if entry := self.rounds.interject(whole.request()):
+                self._shown = whole.show(entry), may_be_mid_step and self._has_stepped
+
+    def show_own_model(self) -> None:
+        if self._shown is not None:
+            (undo, may_have_stepped), self._shown = self._shown, None
+            if (
+                not undo() and not may_have_stepped
+            ):  # the script has loaded other weights, which end the local steps
                 self.diloco = Diloco(self.rounds)
                 self.align()
-
-        return undo
 
     def align(self) -> None:
         """Make the replicas the same bit for bit. Under DiLoCo each optimizer's state is its own."""
@@ -175,23 +196,42 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """What a machine that joins needs, beyond the replica and the data. No delta may be on its way."""
         return {
-            "mine": (self.plan, self.step, self.diloco.interval.steps, self._may_overlap),
+            "mine": (
+                self.plan,
+                self.step,
+                self.diloco.interval.steps,
+                self._may_overlap,
+                self.weigher.trials,
+            ),
             "diloco": (self.diloco.anchors, self.diloco.momentum),
+            "round": self.rounds.last_ordinary,
             "agreement": self.agreement.state(),
             "pilot": self.pilot.state(),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.plan, self.step, steps, self._may_overlap = state["mine"]
+        self.plan, self.step, steps, self._may_overlap, self.weigher.trials = state["mine"]
         self.diloco = Diloco(self.rounds)
         self.diloco.anchors, self.diloco.momentum = state["diloco"]
+        self.rounds.last_ordinary = state["round"]
         self._find_trainable()
         if self.diloco.anchors:
             self.anchor()
+        self._answer_for_the_model()
         self.agreement.load_state(state["agreement"])
         self.pilot.load_state(state["pilot"])
-        self._averagers, self._pass, self.diloco.interval.steps = {}, None, steps
+        self._averagers, self._pass, self._shown, self.diloco.interval.steps = {}, None, None, steps
         self._wants_stop = self._all_stop = self._has_stepped = False
+
+    def _answer_for_the_model(self) -> None:
+        self.rounds.on_interjection = lambda group, tag, request: self._whole_model().answer(
+            group, tag, request
+        )
+
+    def _whole_model(self) -> WholeModel:
+        # No later merge makes up for what a coarse codec would lose here.
+        codec = self._codec() if self._codec().bits >= 8 else codecs.codec("int8")
+        return WholeModel(self.diloco, self.agreement.buffers, codec)
 
     def _adopt(self, plan: Plan) -> None:
         if plan == self.plan:
@@ -204,7 +244,7 @@ class Learner:
             self.agreement.align(with_optimizer=was_local)
 
     def _share_gradients(self, batches: Accumulation, loss_scale: float) -> None:
-        gradients, self._pass = self._pass or self._new_pass(batches.factor / loss_scale, None), None
+        gradients, self._pass = self._pass or self._new_pass(batches.factor, loss_scale, None), None
 
         def complete(note: _Note, group: Group) -> _Note:
             if group.size == 1 and not self.rounds.donor.has_followers:
@@ -222,7 +262,7 @@ class Learner:
         if any(note.spoiled for note in sent):
             self._may_overlap = False  # reentrant checkpointing adds to a gradient twice in one pass
             return self._share_gradients(batches, loss_scale)
-        weight = sum(note.weight for note in notes)
+        weight = math.fsum(note.weight for note in notes)
         if sent:
             gradients.apply(entry, sent, loss_scale / weight if weight else 0.0)
         else:
@@ -232,8 +272,9 @@ class Learner:
         if sent:
             prints = [note.fingerprint for note in notes]
             self.agreement.check(prints, self.step + 1, sum(map(len, entry.results)))
+        # Not fsum, which raises on losses that have overflowed.
         losses = [(note.report.loss or 0.0) * note.weight for note in notes if note.weight]
-        self.loss = sum(losses) / weight if weight else None
+        self.loss = functools.reduce(operator.add, losses) / weight if weight else None
         return None
 
     def _send_delta(self) -> None:
@@ -249,7 +290,7 @@ class Learner:
         self._parameters, sent = self.diloco.sent, self.diloco.sent_interval
         mine = self._note(sent.weight / self.plan.sync_every, sent.samples, head_start=None)
         entry, notes = self._round("deltas", mine, complete, lambda _: self.diloco.reduce())
-        self.diloco.merge(entry, sum(note.weight for note in notes), self.plan.sync_every)
+        self.diloco.merge(entry, math.fsum(note.weight for note in notes), self.plan.sync_every)
         self._commit(entry, notes)
 
     def _note(self, weight: float, samples: int, head_start: float | None) -> _Note:
@@ -298,9 +339,10 @@ class Learner:
             self._averagers[key] = Averager(sizes, double=double, bucket_size=self.plan.bucket_size)
         return self._averagers[key]
 
-    def _new_pass(self, factor: float, early: Group | None) -> GradientPass:
-        mine = Contribution(self._codec(), factor, feedback=self._codec().needs_feedback)
-        return GradientPass(self._parameters, Summation(self.rounds, self._averager(), mine), early)
+    def _new_pass(self, factor: float, loss_scale: float, early: Group | None) -> GradientPass:
+        mine = Contribution(self._codec(), factor / loss_scale, feedback=self._codec().needs_feedback)
+        summation = Summation(self.rounds, self._averager(), mine)
+        return GradientPass(self._parameters, summation, early, is_scaled=loss_scale != 1)
 
     def _codec(self) -> codecs.Codec:
         return codecs.codec(self.plan.compression, codecs.warmup_ratio(self._settings.topk_ratio, self.step))

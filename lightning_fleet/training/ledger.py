@@ -38,9 +38,20 @@ class Ledger:
     def steps(self) -> int:
         return -(-(len(self.bounds) - 1) // self.span)
 
-    def deal(self, shares: Shares) -> dict[PeerId, list[Any]]:
-        """The next global batch. Its samples are outstanding until `commit`."""
-        hands = self._next_hands(shares)
+    @property
+    def next_size(self) -> int:
+        """Of the next global batch."""
+        bounds = self.bounds[self.step * self.span : (self.step + 1) * self.span + 1]
+        size = bounds[-1] - bounds[0]
+        due = max(-(-len(self.returned) // (self.steps - self.step)), -(-size // _REPAYMENT))
+        return size + min(due, len(self.returned))
+
+    def deal(self, shares: Shares, units: Mapping[PeerId, int] | None = None) -> dict[PeerId, list[Any]]:
+        """The next global batch. Its samples are outstanding until `commit`.
+
+        Where `units` divide it exactly, they go before the shares.
+        """
+        hands = self._next_hands(shares, units or {})
         for member, hand in hands.items():
             self.outstanding.setdefault(member, []).extend(hand)
         return hands
@@ -48,7 +59,7 @@ class Ledger:
     def forecast(self, shares: Shares) -> Iterator[dict[PeerId, list[Any]]]:
         """What `deal` will give if nothing changes."""
         future = copy.copy(self)
-        return (future._next_hands(shares) for _ in range(self.step, self.steps))
+        return (future._next_hands(shares, {}) for _ in range(self.step, self.steps))
 
     def seal(self) -> None:
         """What is dealt from now on belongs to the commit after the next."""
@@ -74,14 +85,17 @@ class Ledger:
             self.deal({"": 1.0})
         self.commit(())
 
-    def _next_hands(self, shares: Shares) -> dict[PeerId, list[Any]]:
+    def _next_hands(self, shares: Shares, units: Mapping[PeerId, int]) -> dict[PeerId, list[Any]]:
         bounds = self.bounds[self.step * self.span : (self.step + 1) * self.span + 1]
         batch = list(self.order[bounds[0] : bounds[-1]])
-        extra = max(-(-len(self.returned) // (self.steps - self.step)), -(-len(batch) // _REPAYMENT))
+        extra = self.next_size - len(batch)
         owed, self.returned = self.returned[:extra], self.returned[extra:]
         self.step += 1
 
-        if (
+        if units and len(owed + batch) % sum(units.values()) == 0:
+            batch = owed + batch
+            counts = [units.get(member, 0) * len(batch) // sum(units.values()) for member in shares]
+        elif (
             self.keeps_batches
             and not owed
             and len(shares) >= len(bounds) - 1

@@ -7,31 +7,41 @@ which data is for training, where a batch ends, and when the machines must hold 
 from __future__ import annotations
 
 import atexit
-import contextlib
+import math
+import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from lightning_fleet.errors import RendezvousError
 from lightning_fleet.host import Monitor
 from lightning_fleet.host.awake import stay_awake
 from lightning_fleet.settings import Settings
 from lightning_fleet.terminal import count, log
+from lightning_fleet.training import collect, script
 from lightning_fleet.training.backlog import Backlog
-from lightning_fleet.training.dealer import Dealer, size_up
-from lightning_fleet.training.division import Accumulation, Division, Portion
+from lightning_fleet.training.dealer import accompany, size_up
+from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.job import Job, shared_settings
 from lightning_fleet.training.learner import Learner
+from lightning_fleet.training.own_batches import OwnBatches
+from lightning_fleet.training.passes import Pass, Source
 from lightning_fleet.training.pilot import Pilot
 from lightning_fleet.training.planner import Limits
-from lightning_fleet.training.replica import Replica
+from lightning_fleet.training.randomness import streams
+from lightning_fleet.training.replica import LoopReplica
 from lightning_fleet.training.rounds import Rounds, connect
+from lightning_fleet.training.schedules import RunLength
 from lightning_fleet.training.steering import Preferences
+from lightning_fleet.training.weighing import Accumulation, LossForm, multiplier
 
 T = TypeVar("T")
+ReadLoss = Callable[[int, collect.Step, int], LossForm]  # given the samples, the step and the machines
+RESCUE_STEM = "macfleet-rescue"
 
 
 def join(settings: Settings) -> Rounds:
@@ -52,37 +62,30 @@ def join(settings: Settings) -> Rounds:
         until_exit.enter_context(stay_awake())
         until_exit.callback(rounds.finish_replays)
         atexit.register(until_exit.close)
+        streams.agree(rounds)
     return rounds
 
 
-@dataclass(eq=False)
-class Source:
-    """One loader. It is taken for training data once a backward pass follows one of its batches."""
-
-    dealer: Dealer | None
-    steps: float
-    is_training: bool = False
-    waiting: deque[Portion] = field(default_factory=deque)  # fetched, and not yet trained on
-
-
-@dataclass(eq=False)
-class _Pass:
-    source: Source
-
-
 class Loop:
-    def __init__(self, rounds: Rounds, settings: Settings, replica: Replica, *, uses_gpu_cores: bool) -> None:
+    """Follows the script from its fetches, backward passes and optimizer steps, and drives the learner."""
+
+    def __init__(
+        self, rounds: Rounds, settings: Settings, replica: LoopReplica, *, uses_gpu_cores: bool
+    ) -> None:
         self.rounds = rounds
         self.division = Division(rounds, settings, rounds.agree("the start of a loop").members)
         self.planned_steps: float | None = None
+        self.keeps_last_batches = False  # as one machine has them, because its results are means over batches
         self.weight: float | None = None  # what the coming step's loss is a mean over, if not samples
+        self.last_weight = 0.0  # of the last backward pass, in the same unit on every machine
         self.portion: Portion | None = None  # of the batch in hand, while its pass lasts
         self._settings = settings
         self._replica = replica
         self._uses_gpu_cores = uses_gpu_cores
-        self._passes: list[_Pass] = []
+        self._passes: list[Pass] = []
         self._undo = ExitStack()
         weakref.finalize(self, self._undo.close)
+        atexit.register(_answer_at_exit, weakref.ref(self))
         self._begin()
 
     def _begin(self) -> None:
@@ -90,7 +93,9 @@ class Loop:
         pilot = Pilot(self.division, preferences, self._undo.enter_context(Monitor()))
         pilot.uses_gpu_cores = self._uses_gpu_cores
         self.learner = Learner(self.division, self._replica, pilot, self._settings)
-        self._undo.callback(_wind_down, self.learner)
+        self._undo.callback(pilot.tell_summary)
+        self._own_batches = OwnBatches(self.rounds, self._replica)
+        self._undo.callback(self._own_batches.close)
         self._accumulation = Accumulation()
         self._fetched: dict[Source, None] = {}  # a set, in the same order on every machine
         self._training = training = list[Source]()
@@ -99,14 +104,17 @@ class Loop:
         ]
         self._portions: list[Portion] = []  # trained on since the batch began
         self._last_portion = Portion(1, self.rounds.size)
-        self._restore: Callable[[], None] | None = None
-        self._has_started = self._has_synchronized = self._is_unaligned = False
+        self._companions: list[Source] = []
+        self._step = collect.Step(self.division, Portion)
+        self._has_started = self._has_synchronized = self._is_unaligned = self._has_paced = False
+        self._is_own_batch = False
         self.learner.begin_batch()
 
     def restart(self) -> None:
         """What follows is another training run."""
         self.align()
         self._undo.close()
+        collect.enter(collect.Scope())
         self._begin()
 
     def admit(self, model: Job) -> None:
@@ -117,45 +125,74 @@ class Loop:
     def follow(self, source: Source, batches: Iterator[tuple[T, Portion]]) -> Generator[T, None, None]:
         """One pass over a loader."""
         self.merge()
-        this, portion = _Pass(source), None
+        self._own_batches.pause()
+        this, portion = Pass(self.rounds, source, may_train=self._may_train_on(source)), None
         self._passes.append(this)
         source.waiting.clear()
         try:
-            self._begin_batch()
-            for batch, portion in batches:
+            self._begin_batch(this)
+            for batch, portion in this.steps(batches):
                 self.portion = portion
                 source.waiting.append(portion)
                 self._fetched[source] = None
+                self._step = collect.Step(self.division, lambda held=portion: held, this.coverage)  # type: ignore[misc]
+                collect.enter(self._step)
+                if this.has_trained:
+                    self._step.begin_training()
                 yield batch
-                self._begin_batch()
+                self._begin_batch(this)
         except GeneratorExit:
-            # The loop was left, perhaps by an exception on this machine alone, so no round may start here.
-            if source.is_training and not any(each.source.is_training for each in self._later_than(this)):
-                self._restore = self._restore or self.learner.step_back()
+            if this.has_trained and not any(each.has_trained for each in self._later_than(this)):
+                self.learner.show_whole_model(may_be_mid_step=False)
             raise
         finally:
             self._passes.remove(this)
+            streams.converge(this)
             self.portion = self.portion if self.portion is not portion else None
             if not source.is_training:
                 self._fetched.pop(source, None)
+            collect.enter(this.scope_after())
         if source.is_training:
             self.align()
 
-    def begin_backward(self, *, completes: bool, loss_scale: float = 1.0) -> float:
+    def prepare_dealer(self, source: Source) -> None:
+        """A pass begins. Until a backward pass shows that it is for training, it is split evenly."""
+        if source.dealer:
+            may_train = self._may_train_on(source)
+            source.dealer.training = may_train or source.is_training
+            source.dealer.is_even = not source.is_training
+            source.dealer.avoids_ghosts = not (source.dealer.training or self.keeps_last_batches)
+
+    @property
+    def is_evaluating(self) -> bool:
+        return bool(self._passes) and not self._passes[-1].has_trained
+
+    def begin_backward(
+        self, *, completes: bool, loss_scale: float = 1.0, read_loss: ReadLoss | None = None
+    ) -> float:
         """Returns the factor for the loss. A pass that `completes` the gradients ends with `synchronize`."""
         if self._has_synchronized and not self._is_fed:
             self._begin_batch()  # with no loader of ours, nothing else tells one batch from the next
-        self._show_own_model()
+        self.learner.show_own_model()
         portion, is_new = self._take_portion(completes)
         if not self._has_started:
-            self._has_started = True
+            self._has_started, self.rounds.on_stranded = True, self._rescue
             self.learner.start(self._limits())
         self.learner.anchor()
-        fraction = portion.count / portion.total if self.weight is None else self.weight
-        factor = self._accumulation.add(fraction, portion.count * is_new)
+        form = LossForm()
+        if self.weight is not None:
+            self.last_weight = self.weight
+        else:
+            form = read_loss(portion.count, self._step, self.rounds.size) if read_loss else form
+            is_accumulating = not completes or bool(self._accumulation.fractions)
+            self.last_weight = self.learner.weigher.fraction(portion, form, is_accumulating=is_accumulating)
+        factor = self._accumulation.add(self.last_weight, portion.count * is_new)
+        self._step.gradient_scale = self._accumulation.factor / loss_scale
+        self._step.begin_training()
+        collect.enter(self._step)
         if completes:
             self.learner.begin_backward(self._accumulation.factor, loss_scale)
-        return 0.0 if portion.is_ghost else factor
+        return factor * multiplier(portion, form)
 
     def take_gradients(self, loss: float, *, weight: float | None = None, loss_scale: float = 1.0) -> None:
         """Synchronise gradients that were computed out of our sight, from all batches since the last."""
@@ -171,8 +208,26 @@ class Loop:
 
     def synchronize(self, loss: float, loss_scale: float = 1.0) -> None:
         batches, self._accumulation, self.weight = self._accumulation, Accumulation(), None
+        if self._is_own_batch and self._own_batches.is_checking:
+            self._own_batches.check((loss, self._size_of_a_gradient()))
         self.learner.synchronize(batches, loss, False, loss_scale)
         self._has_synchronized = self._is_unaligned = True
+        if self._is_own_batch:
+            self._own_batches.end_step()
+
+    def before_optimizer_step(self) -> None:
+        self.learner.show_own_model()
+        passes = [each for each in self._passes if each.has_trained and each.source.steps < math.inf]
+        if passes and not self._has_paced and self.planned_steps is None:
+            self._has_paced, source, epochs = True, passes[0].source, script.epoch_counts() or [1]
+            self._replica.pace_schedules(
+                [
+                    RunLength(
+                        math.ceil(source.steps / batches), math.ceil(source.undivided_steps / batches), epochs
+                    )
+                    for batches in dict.fromkeys([passes[0].steps_begun, 1])  # it may count batches or steps
+                ]
+            )
 
     def end_batch(self) -> None:
         """The optimizer has stepped."""
@@ -183,7 +238,6 @@ class Loop:
 
     def merge(self) -> None:
         """Every machine is here: merge their local steps."""
-        self._show_own_model()
         self.end_batch()
         self.learner.settle()
 
@@ -199,16 +253,17 @@ class Loop:
             self.merge()  # comparing every value at every step would cost too much
         else:
             self.align()
+            self._own_batches.pause()
 
-    @contextlib.contextmanager
-    def merged_model(self) -> Iterator[None]:
-        """Without a round, give the replica DiLoCo's last merged weights, which every machine knows."""
-        was_shown, self._restore = self._restore is not None, self._restore or self.learner.step_back()
-        try:
-            yield
-        finally:
-            if not was_shown:
-                self._show_own_model()
+    @property
+    def splits_by_itself(self) -> bool:
+        """Whether the script makes batches of its own, which differ by machine without our help."""
+        return self._own_batches.splits_by_itself
+
+    @property
+    def last_portion(self) -> Portion:
+        """Of the batch behind the last backward pass."""
+        return self._last_portion
 
     @property
     def _is_fed(self) -> bool:
@@ -217,14 +272,11 @@ class Loop:
             each.waiting for each in self._training
         )
 
-    def _show_own_model(self) -> None:
-        if self._restore is not None:
-            restore, self._restore = self._restore, None
-            restore()
-
-    def _begin_batch(self) -> None:
-        self._show_own_model()
+    def _begin_batch(self, this: Pass | None = None) -> None:
+        self.learner.show_own_model()
         self.end_batch()
+        if this is not None and self.rounds.size > 1:
+            streams.diverge(this, self.rounds.rank, this.steps_begun)
         if self._portions:  # of an accumulation, whose batches are timed one by one
             self.learner.pilot.meter.end_batch(self._portions)
             self._portions = []
@@ -235,30 +287,41 @@ class Loop:
 
         A loop may fetch a whole accumulation ahead, or skip batches: its last pass takes the newest.
         """
-        portions = []
-        for source in [source for source in self._fetched if source.waiting]:
+        portions, sources = [], [source for source in self._fetched if source.waiting]
+        for source in sources:
             portions.append(source.waiting[-1] if completes else source.waiting.popleft())
             if completes:
                 source.waiting.clear()
             self._train_on(source)
+        if sources and sources != self._companions:
+            self._companions = sources
+            accompany(self.division, [source.dealer for source in sources])
+        self._is_own_batch = not portions and not self._is_fed
         if portions:
             self._last_portion = sum(portions[1:], portions[0])
             self._portions.append(self._last_portion)
-        elif not self._is_fed:  # batches that the script makes itself, or has kept, as itertools.cycle does
+        elif self._is_own_batch:  # batches that the script makes itself, or has kept, as itertools.cycle does
             self.division.is_fixed |= bool(self._training)
             counts = self.division.counts() or dict.fromkeys(self.division.shares, 1)
             self._last_portion = Portion(counts.get(self.rounds.me, 0), sum(counts.values()))
+            self._step = collect.Step(self.division, Portion)
         return self._last_portion, bool(portions) or not self._is_fed
 
     def _train_on(self, source: Source) -> None:
+        for each in self._passes:
+            each.has_trained |= each.source is source
+        if source.dealer:
+            source.dealer.training, source.dealer.is_even, source.dealer.avoids_ghosts = True, False, False
         if source not in self._training:
+            source.check_for_training()
             source.is_training = True
-            if source.dealer:
-                source.dealer.training, source.dealer.is_even = True, False
             self._training.append(source)
             size_up(self.division, [each.dealer for each in self._training])
 
-    def _later_than(self, this: _Pass) -> list[_Pass]:
+    def _may_train_on(self, source: Source) -> bool:
+        return self._replica.is_in_training_mode() and (source.is_training or not self._training)
+
+    def _later_than(self, this: Pass) -> list[Pass]:
         return self._passes[self._passes.index(this) + 1 :]
 
     def _limits(self) -> Limits:
@@ -266,11 +329,20 @@ class Loop:
         steps_in_a_row = min((each.steps for each in self._training), default=1)
         return Limits.of_run(self.planned_steps, steps_in_a_row)
 
-
-def _wind_down(learner: Learner) -> None:
-    learner.pilot.tell_summary()
-    if learner.diloco.anchors and not learner.has_stepped_back and learner.rounds.size > 1:
-        log.warning(
-            "The script ended between two DiLoCo merges, so a model saved at its end lacks the other "
-            "machines' last steps. Call a barrier, such as wait_for_everyone, before saving."
+    def _size_of_a_gradient(self) -> float:
+        gradients = (parameter.gradient() for parameter in reversed(self._replica.parameters()))
+        return next(
+            (float(np.abs(each.astype(np.float32)).sum()) for each in gradients if each is not None), 0.0
         )
+
+    def _rescue(self, error: BaseException) -> None:
+        if self.learner.step:
+            with self.rounds.alone():
+                path = self._replica.save(Path(RESCUE_STEM).absolute())
+            error.add_note(f"What this machine had trained is saved in {path}.")
+
+
+def _answer_at_exit(reference: weakref.ref[Loop]) -> None:
+    """Rank 0 may be about to save, and needs this machine's last steps for that."""
+    if (loop := reference()) is not None and not hasattr(sys, "last_value"):
+        loop.learner.show_whole_model()

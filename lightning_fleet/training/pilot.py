@@ -124,18 +124,26 @@ class Pilot:
         )
 
     def state(self) -> tuple[Any, ...]:
+        division = self._division
         return (
             self.steering,
-            self._division.shares,
-            self._division.limits,
+            division.shares,
+            division.limits,
+            division.is_level,
             self._has_news,
             self.bulletin.steps,
         )
 
     def load_state(self, state: tuple[Any, ...]) -> None:
-        self.steering, self._division.shares, self._division.limits, self._has_news, self.bulletin.steps = (
-            state
-        )
+        division = self._division
+        (
+            self.steering,
+            division.shares,
+            division.limits,
+            division.is_level,
+            self._has_news,
+            self.bulletin.steps,
+        ) = state
         self.meter.take_timings()
 
     def _plan(self, values: int) -> Plan:

@@ -1,13 +1,14 @@
 """What to send and how often: the choice with the most learning for each second. Pure arithmetic.
 
 Every machine makes the same choice from the same numbers, so only exactly rounded operations are used.
+That goes for all that machines agree on, hence `math.fsum`: Python 3.12 changed `sum` of floats.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
@@ -36,6 +37,9 @@ _MERGE_COST = 25e-9  # seconds of one core for each value of a DiLoCo round, whi
 _LAST_BUCKET = 1 / 12  # the part of the traffic that starts only when the backward pass is over
 _CLOSE = 0.97  # a more exact plan is preferred while it keeps this much of the best one's gain
 _WORTH_A_CHANGE = 1.06
+_SLACK = 1.2
+_IN_TIME = 0.05  # of a step: traffic that adds no more than this is not what costs the time
+_TIMER_NOISE_SECONDS = 0.002
 
 
 class Plan(Struct, frozen=True):
@@ -43,6 +47,10 @@ class Plan(Struct, frozen=True):
     sync_every: int = 1
     delay: int = 0  # steps between sending a DiLoCo delta and merging the result
     bucket_size: int = 0  # values; zero until the link is measured
+
+    @property
+    def is_exact(self) -> bool:
+        return self.compression == "none" and self.sync_every == 1
 
     def __str__(self) -> str:
         codec = "exact" if self.compression == "none" else self.compression
@@ -76,6 +84,12 @@ class Situation:
 
     def transfer_seconds(self, compression: str) -> float:
         return self.sent_bytes(compression) / self.network.rate
+
+    @property
+    def carries_exact_gradients(self) -> bool:
+        """Whether their bytes add next to nothing to a step, however long the round trips take."""
+        exposed = self.transfer_seconds("none") - self.overlap * self.compute
+        return exposed <= max(_IN_TIME * (self.compute + 2 * self.network.latency), _TIMER_NOISE_SECONDS)
 
     def plan(self, compression: str, sync_every: int) -> Plan:
         """The shortest delay that hides the traffic. A merge is never later than half an interval."""
@@ -113,6 +127,8 @@ def _worth(machines: float, kept: float = 1.0) -> float:
 def choose(situation: Situation, options: Iterable[tuple[str, int]], current: Plan | None = None) -> Plan:
     """`options` are (compression, sync_every), the most exact first."""
     plans = [situation.plan(*option) for option in options]
+    if plans[0].is_exact and situation.carries_exact_gradients:
+        return current if current and current.is_exact else plans[0]
     best = max(map(situation.gain, plans))
     choice = next(plan for plan in plans if situation.gain(plan) >= _CLOSE * best)
     if current is None or (current.compression, current.sync_every) not in [
@@ -120,6 +136,8 @@ def choose(situation: Situation, options: Iterable[tuple[str, int]], current: Pl
     ]:
         return choice
     # The margins differ from those above, so that noise at a boundary cannot move the plan to and fro.
+    if current.is_exact and replace(situation, compute=_SLACK * situation.compute).carries_exact_gradients:
+        return current
     if situation.gain(choice) > _WORTH_A_CHANGE * situation.gain(current):
         return choice
     safest = next(plan for plan in plans if situation.gain(plan) >= (1 + _CLOSE) / 2 * best)

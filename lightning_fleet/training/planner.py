@@ -32,6 +32,7 @@ class Limits:
 
     longest_interval: float = math.inf
     exact_only: bool = False
+    must_repeat: bool = False  # so nothing may depend on measured times
     steps: float = math.inf  # in all, if that is known
 
     @classmethod
@@ -46,6 +47,8 @@ def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
         return [("none", 1)]
     is_named = settings.compression != "auto"
     codecs = (settings.compression,) if is_named else AUTOMATIC_CODECS
+    if limits.must_repeat:
+        return [(codecs[0], settings.sync_every if isinstance(settings.sync_every, int) else 1)]
     if isinstance(settings.sync_every, int):
         return [(codec, settings.sync_every) for codec in codecs]
     longest = 1 if is_named and settings.sync_every is None else limits.longest_interval

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from lightning_fleet.training.schedules import RunLength
 
 Array = NDArray[Any]
 
@@ -37,7 +41,10 @@ class Parameter(Variable, Protocol):
     def gradient(self) -> Array | None:
         """May be the live memory."""
 
-    def set_gradient(self, values: Array | None) -> None: ...
+    def sparse_rows(self) -> Array | None:
+        """The rows that its gradient holds, if that is sparse."""
+
+    def set_gradient(self, values: Array | None, sparse_rows: Array | None = None) -> None: ...
 
     def has_new_gradient(self) -> bool:
         """Whether its gradient has been added to or replaced since `accept_gradient`."""
@@ -54,3 +61,20 @@ class Replica(Protocol):
         """State that the forward pass changes, such as BatchNorm's statistics."""
 
     def optimizer_state(self) -> Sequence[Variable]: ...
+
+
+class LoopReplica(Replica, Protocol):
+    """A replica in a loop that the user wrote, where no trainer tells us these things."""
+
+    sharing_advice: str  # how a script shares its data out
+
+    def is_in_training_mode(self) -> bool: ...
+
+    def watch_inputs(self, tell: Callable[[Callable[[], bytes]], None]) -> AbstractContextManager[object]:
+        """While it is open, offer a digest of the arrays that the model is called with."""
+
+    def pace_schedules(self, runs: Sequence[RunLength]) -> None:
+        """Make learning-rate schedules that were sized from the undivided data run their whole course."""
+
+    def save(self, stem: Path) -> Path:
+        """Write the weights to a file that the framework alone can load."""

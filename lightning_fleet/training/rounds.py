@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.errors import MismatchError, PeerError, QuorumError
+from lightning_fleet.errors import MismatchError, PeerError, QuorumError, RendezvousError
 from lightning_fleet.interrupts import guard_ctrl_c
 from lightning_fleet.membership import Entry, Fleet, Heading, Journal, Phase, View, ViewEnded
 from lightning_fleet.membership.handover import hand_over
@@ -22,6 +22,8 @@ from lightning_fleet.training.transfer import converse, decode, encode, share
 
 # What members compute together once each has the others' notes. It must give all the same bytes.
 Work = Callable[[Group, str, Sequence[Bytes]], Sequence[Bytes]]
+Answer = Callable[[Group, str, Bytes], Sequence[Bytes]]
+_INTERJECTION = "an interjection"
 
 
 class Superseded(BaseException):
@@ -45,19 +47,29 @@ class Rounds:
         self.donor = Donor(fleet)
         self.follower: Follower | None = None
         self.on_change: Callable[[], None] = lambda: None
+        self.on_interjection: Answer = lambda group, tag, request: ()
+        self.on_stranded: Callable[[BaseException], None] = lambda error: None  # before it is raised
         self.seconds_waited = 0.0
+        self.last_ordinary = 0  # the round's number. Members answer interjections at different steps.
         self.jobs = 0  # that this process has begun
         self.may_fall_behind = False  # whether to go on alone, not raise, when superseded
         self.is_between_views = False
         self._group: Group | None = None
+        self._read_ahead: Entry | None = None  # of a replay
         self._alone = False
         if not self.members:
             self.members = tuple(fleet.peers(Phase.READY))
 
     @property
     def rank(self) -> int:
-        """Our place among the members. A machine that is still catching up is never rank 0."""
-        return self.members.index(self.me) if self.me in self.members else max(1, len(self.members) - 1)
+        """Our place among the members.
+
+        A machine that is catching up comes last. The exception is the one that leads, while it replays a
+        loop: it passes every point at which rank 0 saves, with the same model, and must get those files.
+        """
+        if self.me in self.members:
+            return self.members.index(self.me)
+        return 0 if self.fleet.settings.lead and self.donor.backlog else max(1, len(self.members) - 1)
 
     @property
     def size(self) -> int:
@@ -67,6 +79,15 @@ class Rounds:
     def is_detached(self) -> bool:
         """Whether rounds are local just now: we have left, or wait for the fleet's state, or asked so."""
         return self._alone or self.fleet.closed or (self.fleet.is_standing_by and self.follower is None)
+
+    @property
+    def present(self) -> tuple[PeerId, ...]:
+        """Those among whom work can be shared just now."""
+        return (self.me,) if self.is_detached else self.members
+
+    @property
+    def is_alone(self) -> bool:
+        return self._alone
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -95,7 +116,19 @@ class Rounds:
 
         def attempt(group: Group) -> Entry:
             tag = str(self.journal.position.rounds)
-            notes = self._exchange(group, tag, label, note(group) if callable(note) else note)
+            labels, notes = self._exchange(group, tag, label, note(group) if callable(note) else note)
+            if _INTERJECTION in labels:
+                notes = tuple(
+                    each[: len(each) * (theirs == _INTERJECTION)]
+                    for theirs, each in zip(labels, notes, strict=True)
+                )
+                answers = self.on_interjection(group, tag, notes[labels.index(_INTERJECTION)])
+                return Entry(
+                    Heading(_INTERJECTION, group.channel.name, group.members, 0), notes, tuple(answers)
+                )
+            for member, theirs in zip(group.members, labels, strict=True):
+                if theirs != label:
+                    raise self._out_of_step(member, theirs, label)
             results = work(group, tag, notes) if work else ()
             return Entry(
                 Heading(label, group.channel.name, group.members, samples(notes)), notes, tuple(results)
@@ -113,15 +146,30 @@ class Rounds:
                 raise
             return self.agree(label, note, work, samples)
         self.seconds_waited += time.perf_counter() - started
-        if entry.heading.label != label:
+        if entry.heading.label not in (label, _INTERJECTION):
             raise self._out_of_step(entry.members[0], entry.heading.label, label)
         self.fleet.report_progress(self.journal.position.rounds)
         self.donor.offer(entry)
         if self.donor.backlog is not None and self.follower is None:
             self.donor.backlog.add(position, entry)
             self.donor.resend(self.journal)
+        if entry.heading.label != _INTERJECTION:
+            self.last_ordinary = self.journal.position.rounds
         self._note_members(entry.members)
-        return entry
+        return entry if entry.heading.label == label else self.agree(label, note, work, samples)
+
+    def interject(self, request: Buffer) -> Entry | None:
+        """A round that one member may call alone: the others answer it before whatever they came for.
+
+        None if we are replaying, and no member asked at this point.
+        """
+        if self.follower is not None:
+            self._read_ahead = self._read_ahead or self.follower.next_entry()
+            if self._read_ahead is None:
+                self.follower = None
+            elif self._read_ahead.heading.label != _INTERJECTION:
+                return None
+        return None if self.is_detached else self.agree(_INTERJECTION, request)
 
     def exchange(self, label: str, note: Buffer = b"") -> tuple[Bytes, ...]:
         return self.agree(label, note).notes
@@ -156,7 +204,7 @@ class Rounds:
     def stop_following(self) -> None:
         if self.follower is not None:
             self.follower.close()
-            self.follower = None
+            self.follower = self._read_ahead = None
 
     def finish_replays(self) -> None:
         if not self.is_detached:
@@ -164,19 +212,26 @@ class Rounds:
             self.donor.finish()
 
     def _ask_for_replay(self) -> None:
-        self.follower, _ = Follower.start(self.fleet, OWN_LOOP, position=self.journal.position)
+        try:
+            self.follower, _ = Follower.start(self.fleet, OWN_LOOP, position=self.journal.position)
+        except RendezvousError as ended:
+            self.on_stranded(ended)
+            raise
         self._group = None
         if self.follower.position != self.journal.position:
             self.stop_following()
             self.fleet.close("it cannot catch up")
-            raise PeerError(
+            error = PeerError(
                 "The other machines went on without this one, and a loop of your own cannot jump to where "
                 "they are: it was away too long, or trained on by itself meanwhile. They will finish the "
                 "job. To take part again, start all machines from one of their checkpoints."
             )
+            self.on_stranded(error)
+            raise error
 
     def _replayed(self) -> Entry | None:
-        entry = self.follower.next_entry() if self.follower else None
+        entry, self._read_ahead = self._read_ahead, None
+        entry = entry or (self.follower.next_entry() if self.follower else None)
         if entry is None:
             self.follower = None
         else:
@@ -188,7 +243,11 @@ class Rounds:
             self.fleet.await_news()
             if self._group is None or self._group.channel.closed:
                 self.is_between_views = True
-                self._group, missed = self._open_view()
+                try:
+                    self._group, missed = self._open_view()
+                except (QuorumError, KeyboardInterrupt) as error:
+                    self.on_stranded(error)
+                    raise
                 self.is_between_views = False
                 if missed is not None:
                     return missed
@@ -197,18 +256,17 @@ class Rounds:
                 self.journal.commit(entry)
                 return entry
 
-    def _exchange(self, group: Group, tag: str, label: str, note: Buffer) -> tuple[Bytes, ...]:
+    def _exchange(
+        self, group: Group, tag: str, label: str, note: Buffer
+    ) -> tuple[list[str], tuple[Bytes, ...]]:
+        """What each member has come for, and its note."""
         prefix = encode(label)
         blobs = group.exchange(tag, b"".join((len(prefix).to_bytes(2, "little"), prefix, bytes(note))))
         if group is self._group:
             self.journal.release(self.journal.position)
-        notes = []
-        for member, blob in zip(group.members, blobs, strict=True):
-            end = 2 + int.from_bytes(blob[:2].tobytes(), "little")
-            if blob[2:end].tobytes() != prefix:
-                raise self._out_of_step(member, decode(blob[2:end], str), label)
-            notes.append(blob[end:])
-        return tuple(notes)
+        ends = [2 + int.from_bytes(blob[:2].tobytes(), "little") for blob in blobs]
+        labels = [decode(blob[2:end], str) for blob, end in zip(blobs, ends, strict=True)]
+        return labels, tuple(blob[end:] for blob, end in zip(blobs, ends, strict=True))
 
     def _open_view(self) -> tuple[Group, Entry | None]:
         """Wait for a view in which we may go on, and bring its members to one position."""

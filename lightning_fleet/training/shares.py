@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from lightning_fleet.net import PeerId
@@ -16,7 +17,7 @@ def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]
     """
     heaviest = sorted((i for i, weight in enumerate(weights) if weight > 0), key=lambda i: -weights[i])
     takers = heaviest[: max(1, total // least)]
-    scale = total / sum(weights[i] for i in takers)
+    scale = total / math.fsum(weights[i] for i in takers)
     counts = [0] * len(weights)
     for i in takers:
         counts[i] = max(int(weights[i] * scale), min(least, total))
@@ -45,5 +46,5 @@ def apportion_within(
 
 def for_members(shares: Shares, members: Iterable[PeerId]) -> dict[PeerId, float]:
     """`shares` among `members`, where a new one starts with the average."""
-    usual = sum(shares.values()) / len(shares) if shares else 1.0
+    usual = math.fsum(shares.values()) / len(shares) if shares else 1.0
     return {member: shares.get(member, usual) for member in members}

@@ -19,7 +19,7 @@ from lightning_fleet.training.plan import Plan, Situation, explain
 from lightning_fleet.training.planner import Planner
 from lightning_fleet.training.watch import LossWatch
 
-_ASSUMED_STEP_SECONDS = 0.1  # for the few steps before one has been timed
+_ASSUMED_STEP_SECONDS = 100.0  # for the first, which is therefore exact unless that takes several seconds
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -85,7 +85,7 @@ class Steering:
         if first.timings and first.steps:
             self._batches_per_step = len(first.timings) / first.steps
         wait = min(report.wait for report in reports.values())  # more than that is waiting for a straggler
-        busy = max(sum(seconds for _, seconds in report.timings) for report in reports.values())
+        busy = max(math.fsum(seconds for _, seconds in report.timings) for report in reports.values())
         self.planner.observe(wait, busy + wait)
         if head_starts := [report.head_start for report in reports.values() if report.head_start is not None]:
             self.planner.observe_head_start(max(head_starts))  # the slowest machine's, whom all wait for
@@ -102,7 +102,9 @@ class Steering:
         is_timed = len(paces) == len(working)
         if not is_timed and planner.is_announced:
             return before
-        compute, strength = _ASSUMED_STEP_SECONDS, float(len(members))
+        latest = [seconds for report in self._reports.values() for _, seconds in report.timings]
+        compute = self._batches_per_step * max(latest) if latest else _ASSUMED_STEP_SECONDS
+        strength = float(len(members))
         if is_timed:
             compute = self._batches_per_step * max(
                 pace.count / speed for pace, speed in zip(paces, speeds, strict=True)
@@ -123,10 +125,12 @@ class Steering:
     def rebalance(self, division: Division) -> PeerId | None:
         """Move the shares, and name a machine that should leave for a while."""
         name, reports = division.rounds.fleet.mesh.name_of, self._reports
+        if not division.batch_size:
+            division.limits |= {member: each.capacity or math.inf for member, each in reports.items()}
         if not division.batch_size or division.shares.keys() != reports.keys():
             return None
         self._set_limits(division)
-        if not self.preferences.balance or division.is_fixed or len(reports) == 1:
+        if not self.preferences.balance or division.is_fixed or division.is_level or len(reports) == 1:
             return None
         counts = division.counts()
         if not all(counts.values()) or sum(counts.values()) < division.batch_size:

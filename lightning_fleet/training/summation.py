@@ -7,7 +7,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator
 
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.membership import Entry, ViewEnded
+from lightning_fleet.membership import Entry, Position, ViewEnded
 from lightning_fleet.net import Bytes
 from lightning_fleet.training.averaging import Averager, Contribution, Reduction
 from lightning_fleet.training.layout import Segment
@@ -22,9 +22,11 @@ class Summation:
         self.averager = averager
         self.mine = mine
         self.everything = range(len(averager.buckets))
-        self._tag = str(rounds.journal.position.rounds)
+        self._tag, position = str(rounds.last_ordinary), rounds.journal.position
+        # Members that offer to it have committed the last ordinary round, but perhaps no later interjection.
+        reached = position if position.rounds == rounds.last_ordinary else Position()
         # Not a method of ours: that would be a cycle, and keep the gradients until the collector runs.
-        self._release_last_result = functools.partial(rounds.journal.release, rounds.journal.position)
+        self._release_last_result = functools.partial(rounds.journal.release, reached)
         self._attempt: Reduction | None = None
 
     def offer(self, group: Group, buckets: Iterable[int]) -> None:

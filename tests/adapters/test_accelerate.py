@@ -132,7 +132,7 @@ def save_on_the_main_process(index):
             break
     before = model[0].weight.clone()
     accelerator.wait_for_everyone()
-    assert not torch.equal(before, model[0].weight), "the steps since the last merge were lost"
+    torch.testing.assert_close(before, model[0].weight, msg="the steps since the last merge were left out")
     for batch in data:
         step(accelerator, model, optimizer, batch)
         break

@@ -74,6 +74,7 @@ def test_the_variants_of_accumulation_in_test_sync(lab, variants):
 
 LEFT_OUT = {
     "test_default_ensures_even_batch_sizes": "expects a sample to be repeated as padding",
+    "test_can_join_uneven_inputs": "expects a backward pass on one machine only, where we give a ghost batch",
     "test_join_can_override_even_batches": "needs GPUs under stock Accelerate too",
     "test_join_can_override_for_mixed_type_dataloaders": "likewise",
     "test_join_raises_warning_for_iterable_when_overriding_even_batches": "likewise",
@@ -103,6 +104,4 @@ def test_the_data_loop_script_passes_but_for_what_is_left_out(lab):
     first, second = run_fleet(data_loop, 2, env=LAUNCHED, lab=lab)
     assert first == second
     assert first.count("test_data_loader") == 4
-    assert {"test_pickle_accelerator", "test_can_disable_even_batches", "test_can_join_uneven_inputs"} < set(
-        first
-    )
+    assert {"test_pickle_accelerator", "test_can_disable_even_batches"} < set(first)

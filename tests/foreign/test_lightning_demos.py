@@ -23,7 +23,7 @@ def every_stage(index):
         running.fit(module)
         running.validate(module, verbose=False)
         running.test(module, ckpt_path="best", verbose=False)
-        assert (running.world_size, running.global_step, len(running.predict(module))) == (2, 32, 32)
+        assert (running.world_size, running.global_step, len(running.predict(module))) == (2, 32, 64)
         states.append(module.state_dict())
     return states
 

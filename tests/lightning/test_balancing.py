@@ -166,7 +166,7 @@ def test_a_machine_that_only_slows_the_fleet_is_benched_and_called_back_at_the_e
 
 def fit_on_broken_data(index):
     data = dataset(64)
-    data.tensors[0][:] *= float("nan") if index == 1 else 1
+    data.tensors[0][4:8] = float("nan")  # the second machine's share of the first batch
     trainer(max_steps=1).fit(Regression(), torch.utils.data.DataLoader(data, 4))
 
 

@@ -116,12 +116,12 @@ def test_plain_lightning_reads_a_fleets_checkpoint(undisturbed):
         [sys.executable, "-c", script, path], env={"TORCH_DEVICE_BACKEND_AUTOLOAD": 0}
     ) as reader:
         assert start(resume_plainly, path).result() == 3
-        reader.wait_for_output("format 1")
+        reader.wait_for_output("format 2")
 
 
 def test_a_later_format_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match=r"format 2.*Upgrade"):
-        checkpoints.fleet_part({"macfleet": {"version": 2}})
+    with pytest.raises(UnsupportedError, match=r"format 3.*Upgrade"):
+        checkpoints.fleet_part({"macfleet": {"version": 3}})
 
 
 def fail_while_writing(index):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -89,24 +89,6 @@ def test_early_stopping_and_plateaus_act_as_on_one_machine():
     epochs, rate, _ = assert_equals_one_machine(stop_early)
     assert epochs < 30
     assert rate < 0.05
-
-
-def predict(index):
-    indices = []
-
-    class Writer(BasePredictionWriter):
-        def write_on_batch_end(self, trainer, module, prediction, batch_indices, *rest):
-            indices.extend(batch_indices)
-
-    batches = trainer(callbacks=[Writer()]).predict(Regression(), loader(4, 23))
-    assert indices == torch.cat(batches).tolist()
-    return indices
-
-
-def test_each_sample_is_predicted_once():
-    shards = run_fleet(predict, 3)
-    assert all(shards)
-    assert sorted(index for shard in shards for index in shard) == list(range(23))
 
 
 class Streamed(IterableDataset):

@@ -71,6 +71,7 @@ def legacy_package(index):
     import pytorch_lightning as pl
     from pytorch_lightning.demos.boring_classes import BoringDataModule, BoringModel
 
+    pl.seed_everything(0)  # the data module draws its data before the fleet forms
     module = BoringModel()
     fitting = pl.Trainer(strategy="macfleet", max_epochs=1, num_nodes=2, enable_progress_bar=False)
     fitting.fit(module, datamodule=BoringDataModule())

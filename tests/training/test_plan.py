@@ -37,7 +37,23 @@ def test_a_fast_link_gets_exact_gradients_and_wifi_gets_local_steps():
 def test_the_choice_is_close_to_the_best_and_never_slower_than_exact(mbit, values, compute, members):
     situation = room(mbit, True, values, compute, members)
     gains = [situation.gain(situation.plan(*option)) for option in AUTO]
-    assert situation.gain(choose(situation, AUTO)) >= max(gains[0], 0.97 * max(gains))
+    choice = choose(situation, AUTO)
+    if situation.carries_exact_gradients:
+        assert str(choice) == EXACT
+    else:
+        assert situation.gain(choice) >= max(gains[0], 0.97 * max(gains))
+
+
+@pytest.mark.parametrize("latency", [0.0001, 0.005, 0.05])
+@pytest.mark.parametrize("current", [None, Plan("2bit", 10)])
+def test_round_trips_and_a_busy_processor_are_no_reason_to_lose_precision(latency, current):
+    tiny = Situation(2, 42, 0.002, 2, Network(3e9 / 8, latency, is_shared=False))
+    assert str(choose(tiny, AUTO, current)) == EXACT
+
+
+def test_a_link_that_carries_exact_gradients_during_the_backward_pass_gets_them():
+    assert str(choose(room(1000, shared=False), AUTO)) == EXACT
+    assert str(choose(room(300, shared=False), AUTO)) != EXACT
 
 
 def test_a_coarse_codec_is_not_free_when_one_machine_does_nearly_all_the_work():
@@ -83,6 +99,8 @@ def test_it_warns_when_pooling_will_not_pay():
         ({"compression": "int8"}, Limits(), {"int8"}, {1}),
         ({"compression": "int8", "sync_every": 7}, Limits(longest_interval=2), {"int8"}, {7}),
         ({"compression": "4bit", "sync_every": "auto"}, Limits(longest_interval=12), {"4bit"}, {1, 5, 10}),
+        ({}, Limits(must_repeat=True), {"none"}, {1}),
+        ({"compression": "4bit", "sync_every": 3}, Limits(must_repeat=True), {"4bit"}, {3}),
         ({}, Limits(exact_only=True), {"none"}, {1}),
     ],
 )

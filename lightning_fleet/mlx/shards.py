@@ -1,0 +1,118 @@
+"""Arrays and sequences in memory, dealt out among the machines of a native MLX loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from lightning_fleet.errors import SettingsError
+from lightning_fleet.mlx import arrays
+from lightning_fleet.training import data_check
+from lightning_fleet.training.dealer import Dealer, ghost_keys
+from lightning_fleet.training.division import Piece, Portion
+from lightning_fleet.training.loop import Loop
+from lightning_fleet.training.passes import Source
+from lightning_fleet.training.randomness import streams
+from lightning_fleet.training.samples import Sample, summarise
+from lightning_fleet.training.transfer import decode, encode
+
+
+class Shards(Sized):
+    """Iterate it once for each epoch. An array yields an array, and any other sequence a list."""
+
+    def __init__(
+        self, loop: Loop, data: tuple[Any, ...], batch_size: int, chance: np.random.Generator | None
+    ) -> None:
+        lengths = {len(each) for each in data}
+        if len(lengths) != 1 or not isinstance(batch_size, int) or batch_size < 1:
+            raise SettingsError(
+                f"Cannot shard data of lengths {list(map(len, data))} with batch_size={batch_size!r}: "
+                "give sequences of one length, and a whole number above 0."
+            )
+        self._loop, self._data, self._batch_size, self._chance = loop, data, batch_size, chance
+        [self._samples] = lengths
+        rounds, batches = loop.rounds, -(-self._samples // batch_size)
+        rounds.require_same("the data", {"the batch size of the data": str(batch_size)})
+        self._dealer = None
+        if data_check.check(rounds, "the data", _Reader(data, self._samples)).is_split:
+            entry = rounds.agree("the length of the data", encode(self._samples))
+            self._lengths = dict(zip(entry.members, (decode(note, int) for note in entry.notes), strict=True))
+            self._steps = -(-max(self._lengths.values()) // batch_size)
+            batches = -(-sum(self._lengths.values()) // batch_size)
+        else:
+            self._dealer = Dealer(loop.division, self._samples, batch_size, training=True)
+            self._steps = self._dealer.steps(batches, drop_last=False)
+        self._source = Source(
+            self._dealer,
+            self._steps,
+            batches,
+            lambda piece: self._take(piece.keys),
+            lambda: self._dealer is None,
+        )
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loop.follow(self._source, self._dealt(self._dealer) if self._dealer else self._own())
+
+    def _dealt(self, dealer: Dealer) -> Iterator[tuple[Any, Portion]]:
+        self._loop.prepare_dealer(self._source)
+        streams.agree(self._loop.rounds)
+        order = self._draw()  # on every machine, so that whichever leads next goes on with the same series
+        if self._chance:
+            drawn = self._loop.rounds.broadcast("the order of the data", np.array(order, "<i8").tobytes)
+            order = drawn.results[0].view("<i8").tolist()
+        for hand in dealer.hands(dealer.begin_pass(dealer.cut(order, self._steps))):
+            yield self._take(hand.keys), hand.portion
+
+    def _own(self) -> Iterator[tuple[Any, Portion]]:
+        """For data that the script has split by rank."""
+        rounds, size, order = self._loop.rounds, self._batch_size, self._draw()
+        for start in range(0, self._steps * size, size):
+            left = {member: self._lengths[member] - start for member in rounds.present}
+            pieces = {
+                member: Piece(start * len(self._lengths) + rank, min(size, count))
+                for rank, (member, count) in enumerate(left.items())
+                if count > 0
+            }
+            yield self._take(order[start : start + size] or ghost_keys(order)), Portion.of(pieces, rounds.me)
+
+    def _draw(self) -> Sequence[int]:
+        return self._chance.permutation(self._samples).tolist() if self._chance else range(self._samples)
+
+    def _take(self, keys: Sequence[int]) -> Any:
+        parts = tuple(_take(each, list(keys)) for each in self._data)
+        return parts if len(parts) > 1 else parts[0]
+
+
+class _Reader:
+    def __init__(self, data: tuple[Any, ...], length: int) -> None:
+        self.length: int | None = length
+        self._data = data
+        self._compared = data_check.spread_keys(length, data_check.COMPARED_SAMPLES)
+        self._surveyed = data_check.spread_keys(length, data_check.SURVEYED_SAMPLES)
+
+    def first(self) -> list[Sample]:
+        return list(map(self._sample, self._compared))
+
+    def again(self) -> Iterator[list[Sample]]:
+        return (self.first() for _ in range(data_check.READINGS))
+
+    def survey(self) -> Iterator[Sample]:
+        return map(self._sample, self._surveyed)
+
+    def name(self, position: int) -> str:
+        return f"row {self._compared[position]} of data"
+
+    def _sample(self, key: int) -> Sample:
+        return summarise(tuple(each[key] for each in self._data), arrays.as_array)
+
+
+def _take(data: Any, keys: list[int]) -> Any:
+    if isinstance(data, mx.array):
+        return data[mx.array(keys)]
+    return mx.array(data[keys]) if isinstance(data, np.ndarray) else [data[key] for key in keys]

@@ -1,0 +1,70 @@
+"""The models and optimizers that a user's own torch loop has prepared."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_fleet.pytorch import schedulers
+from lightning_fleet.pytorch.reading import as_array
+from lightning_fleet.pytorch.replica import TorchReplica
+from lightning_fleet.training import script
+from lightning_fleet.training.samples import digest_of
+from lightning_fleet.training.schedules import RunLength
+
+_RESCUE_VERSION = 1
+
+
+class TorchLoopReplica(TorchReplica):
+    sharing_advice = (
+        "Give the loader to accelerator.prepare or fabric.setup_dataloaders, or draw the batches by rank."
+    )
+
+    def __init__(self) -> None:
+        self.models, self.optimizers = nn.ModuleList(), list[Optimizer]()
+        super().__init__(self.models, self.optimizers.copy)
+
+    def is_in_training_mode(self) -> bool:
+        return torch.is_grad_enabled() and any(model.training for model in self.models)
+
+    @contextlib.contextmanager
+    def watch_inputs(self, tell: Callable[[Callable[[], bytes]], None]) -> Iterator[None]:
+        """With a global hook, because one on the model would be copied and pickled with it."""
+        ours = set(map(id, self.models.modules()))
+
+        def before_forward(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+            if not torch.compiler.is_compiling() and id(module) in ours and module.training:
+                tell(lambda: digest_of([each for each in arguments if isinstance(each, Tensor)], as_array))
+
+        with nn.modules.module.register_module_forward_pre_hook(before_forward):
+            yield
+
+    def pace_schedules(self, runs: Sequence[RunLength]) -> None:
+        ours = [each for each in script.instances_of(LRScheduler) if self._is_trained_by(each)]
+        schedulers.set_paces(ours, runs)
+
+    def save(self, stem: Path) -> Path:
+        state = {
+            "version": _RESCUE_VERSION,
+            "models": [model.state_dict() for model in self.models],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+        }
+        torch.save(state, partial := stem.with_suffix(".partial"))
+        return partial.replace(stem.with_suffix(".pt"))
+
+    def _is_trained_by(self, scheduler: LRScheduler) -> bool:
+        optimizer = getattr(scheduler, "optimizer", None)
+        return optimizer is not None and not tensors_of([optimizer]).isdisjoint(
+            map(id, self.models.parameters())
+        )
+
+
+def tensors_of(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}

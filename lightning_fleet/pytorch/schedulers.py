@@ -1,0 +1,57 @@
+"""Making torch's learning-rate schedulers keep the pace that `training.schedules` finds for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_fleet.seams import patch
+from lightning_fleet.terminal import log
+from lightning_fleet.training import schedules
+from lightning_fleet.training.schedules import RunLength
+
+_paces: WeakKeyDictionary[LRScheduler, float] = WeakKeyDictionary()
+_wrapped: set[type] = set()
+
+
+def set_paces(schedulers: Iterable[Any], runs: Sequence[RunLength]) -> None:
+    schedulers = [each for each in schedulers if isinstance(each, LRScheduler)]
+    inner = {id(part) for each in schedulers for part in _parts_of(each)}
+    for scheduler in (each for each in schedulers if id(each) not in inner and each not in _paces):
+        if (pace := schedules.find_pace(scheduler, runs)) is not None:
+            _paces[scheduler] = pace
+            if pace != 1:
+                log.info(schedules.describe(type(scheduler).__name__, pace))
+                _wrap_step(type(scheduler))
+
+
+def has_pace(scheduler: LRScheduler) -> bool:
+    return scheduler in _paces
+
+
+def _parts_of(scheduler: LRScheduler) -> Sequence[LRScheduler]:
+    return getattr(scheduler, "_schedulers", ())
+
+
+def _wrap_step(kind: type[LRScheduler]) -> None:
+    """On the class, because whatever an instance holds goes into its checkpoints."""
+    if kind in _wrapped:
+        return
+    _wrapped.add(kind)
+
+    def step(stock: Callable[..., Any], self: LRScheduler, *arguments: Any, **keywords: Any) -> Any:
+        if self not in _paces or arguments or keywords:
+            return stock(self, *arguments, **keywords)
+        pace = _paces.pop(self)  # meanwhile, for a subclass that calls its parent's
+        try:
+            counter = self if hasattr(self, "last_epoch") else _parts_of(self)[0]
+            for _ in range(schedules.steps_due(int(counter.last_epoch), pace)):
+                stock(self)
+        finally:
+            _paces[self] = pace
+        return None
+
+    patch(kind, "step", step)

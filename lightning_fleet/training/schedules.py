@@ -1,0 +1,91 @@
+"""The pace of a learning-rate schedule that was sized from the data.
+
+A fleet takes fewer steps in an epoch than one machine. A schedule that counts on one machine's steps would
+end half way, so it advances faster.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+
+_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """The optimizer steps in an epoch, on the fleet and on one machine, and the epochs that may be meant."""
+
+    steps: int
+    undivided_steps: int
+    epochs: Sequence[int]
+
+
+def find_pace(schedule: object, runs: Sequence[RunLength]) -> float | None:
+    """Steps of the schedule for each of the fleet's. None if no number in it comes from the data."""
+    numbers = set(_numbers_in(schedule, _DEPTH))
+    return next((pace for run in runs if (pace := _pace(numbers, run)) is not None), None)
+
+
+def describe(name: str, pace: float) -> str:
+    return f"{name} counts one machine's steps, so it advances {pace:.3g} for each of the fleet's."
+
+
+def _pace(numbers: set[int], run: RunLength) -> float | None:
+    sums = {first + second for first, second in itertools.combinations(numbers, 2)}  # as with a warm-up
+    for epochs in run.epochs:
+        ours, undivided = epochs * run.steps, epochs * run.undivided_steps
+        # Scripts round the steps of an epoch down as often as up.
+        ends = range(max(ours + 1, undivided - epochs), undivided + 1)
+        if max(numbers, default=0) > undivided and epochs == 1:
+            continue  # the script goes round in some way that we cannot see
+        if found := [number for number in numbers if number in ends]:
+            return max(found) / ours
+        # Milestones and restarts: whole epochs of one machine, some of which the fleet would never reach.
+        if any(ours < number < undivided and number % run.undivided_steps == 0 for number in numbers):
+            return undivided / ours
+        if ours in numbers or ours in sums:
+            return 1.0
+        if found := [number for number in sums if number in ends]:
+            return max(found) / ours
+    return None
+
+
+def steps_due(done: int, pace: float) -> int:
+    """How far a schedule that has taken `done` steps advances now. It has no other state, so it resumes."""
+    return math.floor((round(done / pace) + 1) * pace + 0.5) - done
+
+
+def _numbers_in(value: object, depth: int) -> Iterator[int]:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if 1 < value < math.inf and float(value).is_integer():
+            yield int(value)
+    elif depth:
+        for part in _parts_of(value):
+            yield from _numbers_in(part, depth - 1)
+
+
+def _parts_of(value: object) -> list[object]:
+    """Where a schedule keeps its numbers: attributes, a partial's arguments, or what a function refers to."""
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        named = [value.__globals__.get(name) for name in code.co_names]
+        fields = [
+            getattr(holder, "__dict__", {}).get(name) for holder in cells + named for name in code.co_names
+        ]
+        plain = [each for each in cells + named + fields if not isinstance(each, type)]
+        return [*plain, *code.co_consts, *(value.__defaults__ or ())]
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()][:100]
+    if isinstance(value, list | tuple):
+        return list(value[:100])
+    if hasattr(value, "optimizer"):  # one of torch's schedulers
+        counters = ("optimizer", "last_epoch", "_step_count", "T_cur", "base_lrs", "_last_lr")
+        return [item for name, item in vars(value).items() if name not in counters]
+    return []

@@ -1,0 +1,62 @@
+from argparse import Namespace
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_fleet.training import script
+from lightning_fleet.training.schedules import RunLength, find_pace, steps_due
+
+RUN = RunLength(steps=34, undivided_steps=101, epochs=[10])
+OPTIONS = Namespace(total=1010)
+
+
+def of(*numbers):
+    return partial(max, *numbers)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "pace"),
+    [
+        (of(1010), 1010 / 340),
+        (of(1000), 1000 / 340),  # len(data) // batch_size
+        (of(100, 910), 1010 / 340),  # a warm-up and the rest
+        (of(505, 808), 1010 / 340),  # milestones
+        (lambda step: step / OPTIONS.total, 1010 / 340),
+        (of(340), 1),
+        (of(340, 339, 101), 1),
+        (of(500), None),
+        (of(10), None),
+        (of(100_000), None),
+    ],
+)
+def test_only_a_number_that_comes_from_the_data_sets_the_pace(schedule, pace):
+    assert find_pace(schedule, [RUN]) == pace
+
+
+def test_a_warm_up_of_one_epoch_does_not_hurry_a_loop_that_counts_steps():
+    assert find_pace(of(101, 5000), [RunLength(34, 101, [1])]) is None
+
+
+@given(st.integers(1, 300), st.integers(0, 3000))
+def test_a_schedule_ends_exactly_with_the_run(steps, more):
+    done = 0
+    for _ in range(steps):
+        done += steps_due(done, (steps + more) / steps)
+    assert done == steps + more
+
+
+def test_the_epochs_are_read_off_the_loops_around_the_step():
+    def once():
+        calls.append(None)
+        return 1
+
+    options, found, calls = Namespace(epochs=7), [], []
+    for _ in enumerate(range(5, options.epochs + 1)):
+        for _ in range(2):
+            found.append(script.epoch_counts())
+    for _ in range(once()):
+        found.append(script.epoch_counts())
+    assert found[0][:4] == [2, 2, 3, 8]
+    assert (found[-1], len(calls)) == (found[0][4:], 1)

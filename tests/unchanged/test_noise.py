@@ -1,0 +1,120 @@
+"""Machines draw different noise in a step, share one random state between runs, and repeat a seeded run."""
+
+import random
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from lightning_fleet.testing import run_fleet
+from tests.lightning.parts import trainer
+from tests.unchanged.parts import LAUNCHED, accelerator, fabric
+
+LEVEL = {"MACFLEET_BALANCE": "off"}  # which machine draws a sample's noise follows the shares
+
+
+def draws():
+    return [torch.rand((), dtype=torch.float64).item(), np.random.rand(), random.random()]
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor(draws(), dtype=torch.float64)
+
+
+def under_the_trainer(make_loader, note):
+    class Noisy(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def train_dataloader(self):
+            return make_loader()
+
+        def training_step(self, batch):
+            note(batch)
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer().fit(Noisy())
+
+
+def in_a_loop(make_loader, note, is_accelerate=False):
+    made, model = accelerator() if is_accelerate else fabric(), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer = made.prepare(model, optimizer) if is_accelerate else made.setup(model, optimizer)
+    loader = (made.prepare if is_accelerate else made.setup_dataloaders)(make_loader())
+    for _ in range(2):
+        for number, batch in enumerate(loader):
+            note(batch)
+            made.backward(model(torch.ones(1)).sum())
+            optimizer.step()
+            if number == 1:
+                break
+
+
+def under_accelerate(make_loader, note):
+    in_a_loop(make_loader, note, is_accelerate=True)
+
+
+def twice(index, run):
+    loaders = {
+        "shuffled": lambda: DataLoader(Augmented(), 2, shuffle=True),
+        "with a worker": lambda: DataLoader(Augmented(), 2, num_workers=1),
+        "split by rank": lambda: DataLoader(
+            Augmented(), 2, sampler=DistributedSampler(Augmented(), 2, index)
+        ),
+    }
+    outcomes = []
+    for _ in range(2):
+        drawn = {name: [] for name in loaders}
+        for name, values in drawn.items():
+            L.seed_everything(0, verbose=False)
+            run(loaders[name], lambda batch, values=values: values.extend(batch.flatten().tolist() + draws()))
+        outcomes.append((drawn, draws()))
+    return outcomes
+
+
+@pytest.mark.parametrize("run", [under_the_trainer, in_a_loop, under_accelerate])
+def test_after_seed_everything_no_value_is_drawn_twice(run):
+    first, second = run_fleet(twice, 2, run, env=LEVEL | (LAUNCHED if run is under_accelerate else {}))
+    assert first[0] == first[1]
+    assert second[0] == second[1]
+    (ours, after), (theirs, their_after) = first[0], second[0]
+    assert after == their_after
+    for name in ours:
+        assert len(set(ours[name] + theirs[name])) == len(ours[name] + theirs[name]) > 0, name
+
+
+def in_mlx(index):
+    import mlx.core as mx
+    from mlx import nn
+
+    from lightning_fleet import MLXFleet
+
+    model, runs = nn.Linear(1, 1), []
+    for _ in range(2):
+        mx.random.seed(0)
+        with MLXFleet(model) as fleet:
+            shards, drawn = fleet.shard(range(8), batch_size=2), []
+            for _ in [*range(2)]:
+                for _ in shards:
+                    drawn.append(mx.random.uniform().item())
+                    fleet.average(model.parameters())
+        runs.append((drawn, mx.random.uniform().item()))
+    return runs
+
+
+@pytest.mark.mlx
+def test_mlx_too():
+    first, second = run_fleet(in_mlx, 2, env=LEVEL)
+    assert first[0] == first[1]
+    assert first[0][1] == second[0][1]
+    assert len(set(first[0][0] + second[0][0])) == 8
