@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
+import multiprocessing
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from lightning_fleet.training.data_check import COMPARED_SAMPLES, READINGS, SURV
 from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.replica import Array
 from lightning_fleet.training.samples import Sample, summarise
+from lightning_fleet.training.script import is_framework
 
 
 def as_array(value: Any) -> Array | None:
@@ -55,7 +58,32 @@ def twin_of(loader: Any) -> Any:
     vars(twin).update(
         dataset=copy.copy(loader.dataset), generator=generator, persistent_workers=False, _iterator=None
     )
+    seed_workers_alike(twin)
     return twin
+
+
+def _starts_slowly(loader: DataLoader[Any]) -> bool:
+    """Whether a worker would import the whole script again, for no set-up that the data set needs."""
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    is_spawned = (method or multiprocessing.get_all_start_methods()[0]) != "fork"
+    return (
+        loader.num_workers > 0
+        and is_spawned
+        and (loader.worker_init_fn is None or seeds_workers_by_rank(loader))
+    )
+
+
+def seeds_workers_by_rank(loader: Any) -> bool:
+    """As after `seed_everything(workers=True)`."""
+    init = getattr(loader, "worker_init_fn", None)
+    return (
+        isinstance(init, functools.partial) and "rank" in init.keywords and is_framework(init.func.__module__)
+    )
+
+
+def seed_workers_alike(loader: Any) -> None:
+    if seeds_workers_by_rank(loader):
+        loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=0)
 
 
 def _read(loader: Iterable[Any]) -> Iterator[Any]:
@@ -95,6 +123,8 @@ class IndexedReader:
 
     def _samples(self, keys: list[Any]) -> Iterator[Sample]:
         twin = with_batches(twin_of(self._loader), [[key] for key in keys[:1] + keys])
+        if _starts_slowly(twin):  # so read here, from a copy such as it would be sent
+            vars(twin).update(dataset=copy.deepcopy(twin.dataset), num_workers=0, timeout=0)
         vars(twin).update(
             collate_fn=_summarise_and_reseed,
             num_workers=min(1, twin.num_workers),

@@ -7,10 +7,9 @@ each reads its own to the end, and one that has run out keeps step on ghost batc
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,12 +17,20 @@ from msgspec import Struct
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fleet.errors import PeerError
+from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.batch import can_be_joined, count_samples, joined
 from lightning_fleet.pytorch.feed import Feed
 from lightning_fleet.pytorch.loader import has_distributed_sampler
 from lightning_fleet.pytorch.order import is_standard
-from lightning_fleet.pytorch.reading import StreamReader, as_array, can_be_read_again, twin_of
+from lightning_fleet.pytorch.reading import (
+    StreamReader,
+    as_array,
+    can_be_read_again,
+    seed_workers_alike,
+    seeds_workers_by_rank,
+    twin_of,
+)
 from lightning_fleet.settings import MAX_NODES
 from lightning_fleet.terminal import log
 from lightning_fleet.training import data_check
@@ -32,7 +39,6 @@ from lightning_fleet.training.job import Job
 from lightning_fleet.training.own_batches import same_batches
 from lightning_fleet.training.randomness import State, streams
 from lightning_fleet.training.samples import digest_of
-from lightning_fleet.training.script import is_framework
 from lightning_fleet.training.transfer import decode, encode
 
 _END = object()
@@ -68,8 +74,11 @@ class Stream(Feed):
         resume, self._resume = self._resume, {}
         self._strides, self._has_ended = list(resume.get("strides", [])), False
         if "is_common" in resume:
-            self.is_split, self._is_known = not resume["is_common"], True
+            self.is_split, self._is_known = not resume["is_common"], resume.get("is_known", True)
         self._start = {name: each.numpy().tobytes() for name, each in resume.get("draw", {}).items()}
+        is_in_doubt = not (self._is_known or resume) and can_be_read_again(self.loader)
+        if is_in_doubt and seeds_workers_by_rank(self.loader):
+            self._find_out()  # now, since only the workers of a common stream must be seeded alike
         if not self._start and "spare" not in resume:
             streams.agree(self.division.rounds)
         self._start, self._rereading = self._start or streams.shared_state(), iter(())
@@ -120,7 +129,11 @@ class Stream(Feed):
             name: torch.frombuffer(bytearray(each), dtype=torch.uint8) for name, each in self._start.items()
         }
         state = {"strides": list(self._strides), "is_common": not self.is_split, "draw": draw}
-        return state | ({"agreed_ahead": len(self.portions), "spare": self._spare} if live else {})
+        return state | (
+            {"agreed_ahead": len(self.portions), "spare": self._spare, "is_known": self._is_known}
+            if live
+            else {}
+        )
 
     def load_state(self, state: dict[str, Any], steps_done: int) -> None:
         self.portions.clear()
@@ -136,7 +149,7 @@ class Stream(Feed):
         """
         state, before = dict(self._start), self._start
         if not self.is_split:
-            _seed_workers_alike(loader)
+            seed_workers_alike(loader)
         if self.is_split and _has_own_order(loader):
             yield from loader
             return
@@ -176,31 +189,33 @@ class Stream(Feed):
 
         if not self._strides and len(everyone) > 1:
             self._compare(is_same=len({theirs.digest for theirs in everyone}) == 1)
-        position = sum(self._strides)
-        if self.is_split:
-            counts = {
-                member: theirs.counts[:1] for member, theirs in zip(entry.members, everyone, strict=True)
-            }
-            pieces = {
-                member: Piece(position * MAX_NODES + rank, own[0])
-                for rank, (member, own) in enumerate(counts.items())
-                if own
-            }
-            self._strides.append(1)
-            own = [window.popleft()] if window else []
-            return Portion.of(pieces, rounds.me), own[0] if rounds.me in pieces else self._spare[0]
-        sizes = min((theirs.counts for theirs in everyone), key=len)
-        if not sizes:
-            return None
-        turns = self._turns(len(sizes), len(entry.members), ahead)
+        sizes = {member: theirs.counts for member, theirs in zip(entry.members, everyone, strict=True)}
+        return self._take_own(sizes, window) if self.is_split else self._take_turn(sizes, window, ahead)
+
+    def _take_own(self, sizes: Mapping[PeerId, list[int]], window: deque[Any]) -> tuple[Portion, Any]:
+        me, first = self.division.rounds.me, sum(self._strides) * MAX_NODES
         pieces = {
-            member: Piece(position + turn.start, sum(sizes[turn.start : turn.stop]), turn)
-            for member, turn in zip(entry.members, turns, strict=False)
+            member: Piece(first + rank, own[0]) for rank, (member, own) in enumerate(sizes.items()) if own
+        }
+        self._strides.append(1)
+        own = [window.popleft()] if window else []
+        return Portion.of(pieces, me), own[0] if me in pieces else self._spare[0]
+
+    def _take_turn(
+        self, sizes: Mapping[PeerId, list[int]], window: deque[Any], ahead: list[Any]
+    ) -> tuple[Portion, Any] | None:
+        me, first, common = self.division.rounds.me, sum(self._strides), min(sizes.values(), key=len)
+        if not common:
+            return None
+        turns = self._turns(len(common), len(sizes), ahead)
+        pieces = {
+            member: Piece(first + turn.start, sum(common[turn.start : turn.stop]), turn)
+            for member, turn in zip(sizes, turns, strict=False)
         }
         self._strides.append(turns[-1].stop)
         taken = [window.popleft() for _ in range(min(turns[-1].stop, len(window)))]
-        own = [taken[index] for index in pieces[rounds.me].keys] if rounds.me in pieces else self._spare
-        return Portion.of(pieces, rounds.me), joined(own)
+        own = [taken[index] for index in pieces[me].keys] if me in pieces else self._spare
+        return Portion.of(pieces, me), joined(own)
 
     def _turns(self, batches: int, members: int, ahead: list[Any]) -> list[range]:
         """Which of the batches at hand each member takes."""
@@ -210,12 +225,14 @@ class Stream(Feed):
         if self._is_known:
             self._is_repeated = self.is_unchecked and is_same
         elif not is_same:
-            reader = StreamReader(self.loader)
-            self.is_split = (
-                not can_be_read_again(self.loader)
-                or data_check.check(self.division.rounds, self._name, reader).is_split
-            )
-        self._is_known |= not is_same
+            self._find_out()
+
+    def _find_out(self) -> None:
+        rounds, reader = self.division.rounds, StreamReader(self.loader)
+        self.is_split = (
+            not can_be_read_again(self.loader) or data_check.check(rounds, self._name, reader).is_split
+        )
+        self._is_known = True
 
 
 class SizedStream(Stream):
@@ -268,10 +285,3 @@ def _has_own_order(loader: Any) -> bool:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     return has_distributed_sampler(loader) or is_standard(loader.batch_sampler)
-
-
-def _seed_workers_alike(loader: Any) -> None:
-    """`seed_everything(workers=True)` mixes the rank into the workers' seeds, and so into their shuffling."""
-    init = getattr(loader, "worker_init_fn", None)
-    if isinstance(init, functools.partial) and "rank" in init.keywords and is_framework(init.func.__module__):
-        loader.worker_init_fn = functools.partial(init, rank=0)

@@ -84,6 +84,14 @@ class Shuffled(IterableDataset):
         return (table()[row] for row in rows)
 
 
+class Noise(IterableDataset):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __iter__(self):
+        return ((random.getrandbits(60), torch.tensor([self.rank, row])) for row in range(8))
+
+
 class EveryNth(torch.utils.data.Sampler):
     def __init__(self, rank, world):
         self.rows = range(rank, ROWS, world)
@@ -103,8 +111,9 @@ def mended(index):
     }
     found["held out"] = list(held_out.indices)
     found["stream"] = rows_trained_on(lambda _: DataLoader(Shuffled(), 4), max_epochs=2)
-    L.seed_everything(index, workers=True)
+    L.seed_everything(0, workers=True)
     found["stream in a worker"] = rows_trained_on(lambda _: DataLoader(Shuffled(), 4, num_workers=1))
+    found["noise of a split stream"] = rows_trained_on(lambda _: DataLoader(Noise(index), 4, num_workers=1))
     order = torch.randperm(ROWS)  # the machines share a random state since the fleet formed
     found["table by rank"] = rows_trained_on(
         lambda module: DataLoader(table(order[module.global_rank :: 3]), 4)
@@ -125,6 +134,7 @@ def test_splits_and_streams_agree_and_data_split_by_rank_is_not_split_again():
     assert [outcome["held out"] for outcome in outcomes] == [held_out] * 3
     assert together(outcomes, "split") == sorted(set(range(ROWS)) - set(held_out))
     assert together(outcomes, "stream") == sorted(2 * list(range(ROWS)))
+    assert len(set(together(outcomes, "noise of a split stream"))) == 24
     first_pass, second_pass = np.split(np.array(outcomes[0]["stream"]), 2)
     assert first_pass.tolist() != second_pass.tolist()
     for name in ("stream in a worker", "table by rank", "unequal parts", "subset by rank", "sampler by rank"):
