@@ -72,6 +72,7 @@ class SharedLoader(Feed):
         )
         self._order = order.SamplerOrder(loader, self._sampler, self._length, division.rounds)
         self._batches: Iterator[Any] = iter(())
+        self._hands: object = None  # of the latest pass
         self._continues = False
         self.loader.generator = torch.Generator(torch.get_default_device())  # where the loader draws
 
@@ -94,11 +95,18 @@ class SharedLoader(Feed):
             ledger.step = min(skip, ledger.steps)
         self.loader.generator.manual_seed(self._order.worker_seed + self.division.rounds.rank)
         self._continues = self._requests.is_open = False
-        for hand in self.dealer.hands(ledger):
-            yield self._load(hand.keys, hand.forecast), hand.portion, ledger.step == ledger.steps
+        hands = self._hands = self.dealer.hands(ledger)
+        try:
+            for hand in hands:
+                yield self._load(hand.keys, hand.forecast), hand.portion, ledger.step == ledger.steps
+        finally:
+            if self._hands is hands:  # no later pass has begun
+                self._end_workers()
 
     def reload(self, piece: Piece) -> Any:
-        return self._load(list(piece.keys), iter(()))
+        batch = self._load(list(piece.keys), iter(()))
+        self._end_workers()
+        return batch
 
     def state(self, *, live: bool) -> dict[str, Any]:
         ledger = self.dealer.ledger
@@ -143,6 +151,11 @@ class SharedLoader(Feed):
                 for _ in range(len(requests.issued)):
                     self._next()
         return self._next()
+
+    def _end_workers(self) -> None:
+        """Left to the garbage collector, they block whichever thread it runs on, heartbeats' too, for 5 s."""
+        self._batches, self._requests.is_open = iter(()), False
+        self._requests.issued.clear()
 
     def _next(self) -> Any:
         batch = next(self._batches)

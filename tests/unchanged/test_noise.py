@@ -1,5 +1,7 @@
 """Machines draw different noise in a step, share one random state between runs, and repeat a seeded run."""
 
+import gc
+import multiprocessing
 import random
 
 import lightning as L
@@ -73,11 +75,13 @@ def twice(index, run):
         ),
     }
     outcomes = []
+    gc.disable()  # workers must end with their pass, and not wait for a collection
     for _ in range(2):
         drawn = {name: [] for name in loaders}
         for name, values in drawn.items():
             L.seed_everything(0, verbose=False)
             run(loaders[name], lambda batch, values=values: values.extend(batch.flatten().tolist() + draws()))
+            assert not multiprocessing.active_children()
         outcomes.append((drawn, draws()))
     return outcomes
 
