@@ -88,7 +88,8 @@ class Learner:
         self.pilot.bulletin.steps = limits.steps
         if limits.must_repeat:
             self.division.level()
-        self._adopt(self.pilot.start(Planner(options(self._settings, limits)), self._count_values()))
+        planner = Planner(options(self._settings, limits), must_repeat=limits.must_repeat)
+        self._adopt(self.pilot.start(planner, self._count_values()))
 
     def begin_batch(self) -> None:
         self.pilot.meter.begin_batch()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_fleet.settings import Settings
 from lightning_fleet.training.plan import (
@@ -24,6 +24,7 @@ _DELTA_CODEC = "2bit"
 _INTERVALS_IN_A_RUN = 20
 _ASSUMED_STEPS = 200
 _BACKWARD_SHARE = 2 / 3
+_USUAL_STEP_SECONDS, _USUAL_NETWORK = 0.25, Network(rate=12.5e6, latency=0.005, is_shared=False)
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,12 @@ def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
 class Planner:
     """Fed the same numbers on every machine, so that all decide alike."""
 
-    def __init__(self, choices: list[tuple[str, int]]) -> None:
+    def __init__(self, choices: list[tuple[str, int]], *, must_repeat: bool = False) -> None:
         self.plan = Plan(*choices[0])
         self.network: Network | None = None
         self.is_announced = False
         self._choices = choices
+        self._must_repeat = must_repeat
         self._measured_members = 0
         self._waits: deque[float] = deque(maxlen=_WINDOW)
         self._head_starts: deque[float] = deque(maxlen=_WINDOW)
@@ -101,6 +103,8 @@ class Planner:
 
     def reconsider(self, situation: Situation, *, is_timed: bool) -> None:
         """Until steps have been timed, keep to a plan that reports after each."""
+        if self._must_repeat:  # the delay of a merge and the size of a bucket change the result too
+            situation = replace(situation, compute=_USUAL_STEP_SECONDS, network=_USUAL_NETWORK)
         prompt = [choice for choice in self._choices if choice[1] == self._choices[0][1]]
         plan = choose(
             situation, self._choices if is_timed else prompt, self.plan if self.is_announced else None

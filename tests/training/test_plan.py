@@ -123,6 +123,15 @@ def test_the_network_is_measured_again_after_a_surprise_a_new_member_or_a_long_t
     assert planner_after([0.01] * 500).wants_probe(4)
 
 
+def test_the_plan_of_a_run_that_must_repeat_does_not_follow_the_network():
+    def plans(**options):
+        for mbit in (10, 20_000):
+            (planner := Planner([("int8", 20)], **options)).reconsider(room(mbit), is_timed=True)
+            yield planner.plan
+
+    assert (len(set(plans())), len(set(plans(must_repeat=True)))) == (2, 1)
+
+
 def test_buckets_grow_with_the_link():
     sizes = [room(mbit, values=20_000_000).plan("fp16", 1).bucket_size for mbit in (10, 200, 20_000)]
     assert sizes[0] == 1 << 16 < sizes[1] < sizes[2] == 1 << 20

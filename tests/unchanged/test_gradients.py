@@ -44,7 +44,7 @@ class Contrastive(Regression):
 
     def training_step(self, batch):
         left, right = self.gathered(self.net(batch[0])), self.gathered(self.net(batch[0].flip(1)))
-        return F.cross_entropy(left @ right.T, torch.arange(len(left))) + self.loss(batch)
+        return F.cross_entropy(left @ right.T, torch.arange(len(left), device=left.device)) + self.loss(batch)
 
 
 def a_step_that_gathers():

@@ -85,6 +85,7 @@ def test_the_main_process_saves_every_step_though_the_others_have_reached_their_
 
 
 def save_on_rank_zero(index, is_saving):
+    torch.use_deterministic_algorithms(True)  # two runs are compared
     saved, ends = [], []
 
     def save(step, model):
