@@ -167,7 +167,8 @@ class Collector:
         part = self.job.participation
         if part.left_early and any(claim.participation.rounds > part.rounds + 1 for claim in self.claims):
             return False  # Lightning exits with 0 after a SIGTERM
-        return self.job.exit_code == 0 and (part.is_rank_zero or not part.has_joined) and not part.fell_out
+        has_saved = part.is_rank_zero or part.is_replaying or not part.has_joined
+        return self.job.exit_code == 0 and has_saved and not part.fell_out
 
     def _finisher(self) -> Claim | None:
         """The lender that was rank 0 at the script's end, if this machine was not."""
@@ -200,7 +201,7 @@ class Collector:
         if self.job.is_settled or (self._has_finished_here and not self.job.has_results):
             return _APART_SECONDS if self._has_finished_here else 0.0
         if self._has_finished_here and not own.left_early:
-            if not own.has_joined or part.me in own.members:
+            if not own.has_joined or part.me in own.members or (own.is_replaying and part.members):
                 return patience  # it may be saving
             return _APART_SECONDS if part.has_joined else _OUTSIDER_SECONDS
         if self._finisher() and not part.members:
@@ -221,6 +222,9 @@ class Collector:
             has_finished_job=claim is finisher,
             is_job_finished=finisher is not None or self._has_finished_here,
             was_owner_cut_short=self._was_cut_short,
+            was_second_rank_zero=finisher is None
+            and self._has_finished_here
+            and (self.job.participation.has_replayed or claim.participation.is_rank_zero),
         )
         with claim.delivery() as delivery:
             listed = delivery.outputs()

@@ -39,6 +39,7 @@ class Source:
     has_finished_job: bool  # as rank 0, in the owner's place
     is_job_finished: bool  # by any machine
     was_owner_cut_short: bool  # killed or fallen out, so that its files may be stale or half written
+    was_second_rank_zero: bool = False  # beside an owner that finished: in its replay, or across a split
 
 
 class Merger:
@@ -90,6 +91,8 @@ class Merger:
         path, aside = self._counterpart(file.path), self.copies / f"from-{folder}" / file.path
         if _holds(path, file) or _holds(aside, file):
             return None
+        if output.as_rank_zero and source.was_second_rank_zero:  # the owner's script saved the whole run
+            return None if self._was_pruned(file.path, theirs) else aside
         if not self._may_write(path):
             is_copy = path.is_file() and self._is_written(path) and not output.as_rank_zero
             return None if is_copy and not source.was_owner_cut_short else aside

@@ -145,6 +145,9 @@ class Fleet:
         journal = self._state.journal
         if journal is not None and journal.position.rounds == rounds:
             self._recorder.note_round(self.me, journal.electorate, journal.position.samples)
+            # Only a replay carries our own journal on without us. A snapshot starts another.
+            if self.settings.lead and self.me not in journal.electorate:
+                self._recorder.note_replay()
         self._state.progress = rounds
 
     def progress_of(self, peer: PeerId) -> int:

@@ -30,6 +30,7 @@ class Participation(Struct, frozen=True):
     has_joined: bool = False
     members: tuple[PeerId, ...] = ()  # of the last round; none while it only replays the others' rounds
     led: tuple[tuple[float, float | None], ...] = ()  # from when until when it was rank 0
+    has_replayed: bool = False  # rounds that it had missed, as rank 0, so that it saved all the same
     trained_at: float | None = None  # its first round with samples
     rounds: int = 0  # when it left
     left_early: bool = False  # for another reason than the script's end
@@ -39,6 +40,11 @@ class Participation(Struct, frozen=True):
     @property
     def is_rank_zero(self) -> bool:
         return self.members[:1] == (self.me,)
+
+    @property
+    def is_replaying(self) -> bool:
+        """As rank 0, which a member is too meanwhile."""
+        return self.has_replayed and not self.members
 
     def led_at(self, when: float) -> bool:
         return any(start <= when and (end is None or when <= end) for start, end in self.led)
@@ -73,9 +79,15 @@ class Recorder:
         trained_at = now if is_first_step else before.trained_at
         self._write(me=me, has_joined=True, members=members, led=led, trained_at=trained_at)
 
+    def note_replay(self) -> None:
+        """The machine that leads runs its loop through a round that the others did without it."""
+        if not self._now.has_replayed:
+            self._write(has_replayed=True)
+
     def note_close(self, rounds: int, *, is_early: bool) -> None:
         errors = sys.exception(), getattr(sys, "last_value", None)
-        is_outside = self._now.has_joined and not self._now.members
+        has_replayed_all = self._now.is_replaying and not is_early
+        is_outside = self._now.has_joined and not self._now.members and not has_replayed_all
         fell_out = is_outside or any(isinstance(error, PeerError | KeyboardInterrupt) for error in errors)
         self._write(rounds=rounds, left_early=is_early, fell_out=fell_out)
 

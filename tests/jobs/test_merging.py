@@ -24,6 +24,7 @@ from lightning_fleet.jobs.messages import End, File, Offer, Output
 from lightning_fleet.jobs.owned import OwnedJob
 from lightning_fleet.jobs.project import Project
 from lightning_fleet.jobs.result_server import ResultServer
+from lightning_fleet.membership import Fleet, Journal
 from lightning_fleet.membership.participation import Recorder
 from lightning_fleet.settings import Settings
 from lightning_fleet.testing import PATIENCE
@@ -34,6 +35,7 @@ FOLLOWER = Source("air", True, has_finished_job=False, is_job_finished=True, was
 FINISHER = dataclasses.replace(FOLLOWER, has_finished_job=True, was_owner_cut_short=True)
 SURVIVOR = Source("air", False, has_finished_job=False, is_job_finished=False, was_owner_cut_short=True)
 LEAVER = dataclasses.replace(FOLLOWER, has_succeeded=False)
+SECOND = dataclasses.replace(FOLLOWER, was_second_rank_zero=True)
 TODAY, ASIDE = time.strftime("%Y-%m-%d"), "aside"
 
 
@@ -90,6 +92,8 @@ def place_of(job, source, first, *others):
         pytest.param({"a": DURING}, SURVIVOR, output("a"), "a", id="a later checkpoint"),
         pytest.param({"a": DURING}, FOLLOWER, output("a", led=True), "a", id="the best, in a nap"),
         pytest.param({"a": 200}, FOLLOWER, output("a", led=True), ASIDE, id="bettered after the nap"),
+        pytest.param({"a": DURING}, SECOND, output("a", led=True), ASIDE, id="later, but not further"),
+        pytest.param({}, SECOND, output("a", led=True), ASIDE, id="of another history"),
         pytest.param({"a": 200}, FINISHER, output("a", led=True), "a", id="the owner's is partial"),
         pytest.param({"a": BEFORE}, FINISHER, output("a", led=True), "a", id="last week's"),
         pytest.param({"a": AFTER}, FINISHER, output("a", led=True), ASIDE, id="changed since"),
@@ -132,6 +136,7 @@ def test_checkpoints_that_rank_zero_has_pruned_do_not_come_back(job):
     put(job.root / "checkpoint-20/model")
     old = output("checkpoint-10/model")
     assert place_of(job, FOLLOWER, old, output("checkpoint-20/model")) is None
+    assert place_of(job, SECOND, output(old.file.path, led=True), output("checkpoint-20/model")) is None
     assert place_of(job, FOLLOWER, old) == "checkpoint-10/model"
 
 
@@ -249,3 +254,29 @@ def test_a_lender_keeps_its_files_unless_all_that_are_wanted_have_arrived(job, t
         assert (collect("whole"), job.record.lenders) == (0, {})
         wait_for(lambda: not whole.folder.exists(), PATIENCE)
     assert sorted(path.name for path in job.root.iterdir()) == ["job.py", "model"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("ending", "log"), [("a replay", "ours"), ("a split", "ours"), ("a failed replay", "theirs")]
+)
+def test_an_owner_that_finished_keeps_its_files_though_a_lender_was_rank_zero_too(
+    job, tmp_path, code, ending, log
+):
+    settings = Settings.resolve(code=code, lead=True)
+    fleet = Fleet(settings)
+    fleet._recorder = own = Recorder(job.folder / storage.PARTICIPATION)
+    fleet.note_journal(journal := Journal((fleet.me,) if ending == "a split" else ("air",)))
+    fleet.report_progress(journal.position.rounds)
+    own.note_close(9, is_early=ending == "a failed replay")
+    put(job.root / "log")
+    theirs = keep(tmp_path, "token", log="theirs")
+    Recorder(theirs.folder / storage.PARTICIPATION).note_round("air", ("air",), samples=8)
+    put(theirs.files / "log", "theirs", age=AFTER)
+    theirs.note_end(End(0, ""))
+    job.record.lenders = {"token": "air"}
+    with Lobby(settings, "lent") as lender, ResultServer(lender), Lobby(settings, "owner") as owner:
+        collector = Collector(owner, job, lambda *_: None)
+        wait_for(lambda: owner.ask() or collector.poll() or collector.claims[0].is_found, PATIENCE)
+        assert (collector.finish(), (job.root / "log").read_text()) == (0, log)
+    assert len(list(job.root.glob("macfleet-copies/**/log"))) == 1
