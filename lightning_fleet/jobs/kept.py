@@ -17,6 +17,7 @@ from msgspec import Struct
 from lightning_fleet.errors import FleetError
 from lightning_fleet.jobs import storage
 from lightning_fleet.jobs.messages import End, File, Offer, Output, Status
+from lightning_fleet.jobs.project import SCRATCH
 from lightning_fleet.jobs.storage import ProcessId
 from lightning_fleet.membership import participation
 from lightning_fleet.terminal import printable
@@ -24,7 +25,7 @@ from lightning_fleet.terminal import printable
 MAX_JOBS = 20
 _KIND = "kept"
 _EMPTY_SECONDS = 30 * 86_400  # that the end of a job which wrote nothing is remembered
-_SCRATCH = ("__pycache__/*", ".*.partial", ".macfleet-*")
+_SCRATCH = ("__pycache__/*", *SCRATCH)
 
 
 class _Record(Struct):

@@ -21,9 +21,9 @@ from lightning_fleet.jobs.depot import receive
 from lightning_fleet.jobs.kept import digest_of
 from lightning_fleet.jobs.messages import File, Output
 from lightning_fleet.jobs.owned import OwnedJob
+from lightning_fleet.jobs.project import COPIES
 from lightning_fleet.net import Bytes
 
-COPIES = "macfleet-copies"
 _DAY = 86_400
 _CHECKPOINT = re.compile(r"((?:checkpoint|ckpt|epoch|step|model)[-_=]?)(\d+)(\.\w+)?")
 _NUMBER, _LAST_NUMBER = re.compile(r"\d+"), re.compile(r"\d+(?=(\.\w+)?$)")
@@ -178,7 +178,7 @@ class Merger:
 
     def _make_folder_for(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_relative_to(self.copies):  # so that they are neither committed nor sent with the next job
+        if path.is_relative_to(self.copies):  # so that they are not committed
             (self.copies.parent / ".gitignore").write_text("*\n")
 
 

@@ -27,9 +27,11 @@ DEFAULT_MAX_BYTES = 200_000_000
 NOT_A_NAME = re.compile("[\0-\x1f\ud800-\udfff]")  # as in Finder's "Icon\r", or bytes that are not UTF-8
 _JUNCTION = 0xA0000003  # Windows' kind of link to a folder, which `is_symlink` does not count
 _CHECKPOINT_NAMES = "*.ckpt *.pt *.pth *.safetensors checkpoints/ checkpoint-*/ lightning_logs/ wandb/"
+COPIES = "macfleet-copies"
+SCRATCH = ".*.partial", ".macfleet-*"  # ours, which a process that is killed leaves behind
 _CLUTTER_NAMES = ".git .hg/ __pycache__/ .*_cache/ .ipynb_checkpoints/ node_modules/ .ds_store .*.sw[a-p]"
 _CHECKPOINTS = GitIgnoreSpec.from_lines(_CHECKPOINT_NAMES.split())
-_CLUTTER = GitIgnoreSpec.from_lines(_CLUTTER_NAMES.split())
+_CLUTTER = GitIgnoreSpec.from_lines([*_CLUTTER_NAMES.split(), f"{COPIES}/", *SCRATCH])
 
 
 class LeftOut(NamedTuple):

@@ -175,6 +175,14 @@ def test_a_job_is_the_same_despite_its_own_files_but_not_after_an_edit(job):
     assert not is_same()
 
 
+def test_what_a_fetch_leaves_behind_is_not_sent_and_makes_no_other_job(job):
+    for name in ("macfleet-copies/then/from-air/a", ".0a1b2c3d.partial", ".macfleet-0a1b"):
+        put(job.root / name, age=AFTER)
+    for project in (Project.of_folder(job.root, []), Project.of_paths(job.root, [job.root])):
+        assert [file.path for file in project.files] == ["job.py"]
+        assert job.is_same(project, ["job.py"], {})
+
+
 def keep(tmp_path, token, **written):
     shipped = {"job.py": b"script", "notes": b"before"}
     for name, content in shipped.items():
