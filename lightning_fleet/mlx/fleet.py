@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,18 +15,15 @@ from mlx.utils import tree_map_with_path
 
 from lightning_fleet.errors import MismatchError, UnsupportedError
 from lightning_fleet.membership import describe
-from lightning_fleet.mlx import arrays
+from lightning_fleet.mlx import arrays, saving
 from lightning_fleet.mlx.randomness import add_generator
 from lightning_fleet.mlx.replica import MLXReplica
 from lightning_fleet.mlx.shards import Shards
-from lightning_fleet.seams import patch
 from lightning_fleet.settings import Settings
 from lightning_fleet.training import collect, script
 from lightning_fleet.training.folders import newest_copy
 from lightning_fleet.training.loop import Loop, join
 from lightning_fleet.training.transfer import decode, encode
-
-_training: list[MLXFleet] = []  # the last that took local steps
 
 
 class MLXFleet:
@@ -41,6 +37,7 @@ class MLXFleet:
     def __init__(self, model: nn.Module, optimizer: Any = None, **settings: Any) -> None:
         resolved = Settings.resolve(**settings)
         add_generator()
+        self._model = model
         self._replica = MLXReplica(model, optimizer)
         is_on_gpu = mx.default_device().type == mx.gpu
         self._loop = Loop(join(resolved), resolved, self._replica, uses_gpu_cores=is_on_gpu)
@@ -50,7 +47,7 @@ class MLXFleet:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _training.clear()
+        saving.stop_watching()
         if error is None:
             self._loop.restart()
         else:
@@ -92,9 +89,7 @@ class MLXFleet:
             each.grad = given.get(name)
         loop.take_gradients(float(loss), weight=None if weight is None else float(weight))
         loop.before_optimizer_step()
-        if loop.learner.is_local:
-            _watch_saving()
-            _training[:] = [self]
+        saving.watch(self._model, loop.learner)
         means = {name: each.grad for name, each in weights.items() if each.grad is not None}
         for each in weights.values():
             each.grad = None
@@ -126,13 +121,3 @@ class MLXFleet:
         with newest_copy(self._loop.rounds, Path(path).expanduser()) as here:
             yield str(here)
         self._loop.align(force=True)
-
-
-@functools.cache
-def _watch_saving() -> None:
-    def save_weights(stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        for fleet in _training:
-            fleet._loop.learner.show_whole_model()
-        stock(*arguments, **keywords)
-
-    patch(nn.Module, "save_weights", save_weights)

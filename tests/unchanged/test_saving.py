@@ -137,12 +137,18 @@ def save_mlx_weights(index):
             optimizer.update(model, fleet.average(step(rows)[1]))
             if number == STOP:
                 model.save_weights("model.safetensors")
-    return trained_rows(torch.tensor(mx.load("model.safetensors")["weights"].tolist()))
+            if number == STOP + 1:
+                mx.savez("adapters.npz", **model.trainable_parameters())
+    saved = [mx.load(name)["weights"] for name in ("model.safetensors", "adapters.npz")]
+    return [trained_rows(torch.tensor(weights.tolist())) for weights in saved]
 
 
 @pytest.mark.mlx
 def test_mlx_saves_every_step():
-    assert run_fleet(save_mlx_weights, 2, env=LOCAL_STEPS) == [EVERY_STEP] * 2
+    assert (
+        run_fleet(save_mlx_weights, 2, env=LOCAL_STEPS)
+        == [[EVERY_STEP, list(range((STOP + 1) * 2 * SIZE))]] * 2
+    )
 
 
 def lose_the_quorum(index):

@@ -1,0 +1,50 @@
+"""Noticing that a script saves a model's arrays, which between DiLoCo merges are this machine's own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten, tree_map
+
+from lightning_fleet.seams import patch
+from lightning_fleet.training.learner import Learner
+
+_watched: list[tuple[nn.Module, Learner]] = []
+
+
+def watch(model: nn.Module, learner: Learner) -> None:
+    """Call it in each step, at no cost unless machines step on their own."""
+    if learner.is_local:
+        _install()
+        _watched[:] = [(model, learner)]
+
+
+def stop_watching() -> None:
+    _watched.clear()
+
+
+@functools.cache
+def _install() -> None:
+    for name in ("save_safetensors", "savez", "savez_compressed"):  # `save_weights` calls them too
+        patch(mx, name, _save)
+
+
+def _save(stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    given = set(map(id, _leaves([arguments, keywords]).values()))
+    for model, learner in _watched:
+        own = _leaves(model.parameters())
+        if not given.isdisjoint(map(id, own.values())):
+            learner.show_whole_model()
+            whole = {id(own[name]): array for name, array in _leaves(model.parameters()).items()}
+            arguments, keywords = tree_map(
+                lambda value, whole=whole: whole.get(id(value), value), (arguments, keywords)
+            )
+    stock(*arguments, **keywords)
+
+
+def _leaves(tree: Any) -> dict[str, Any]:
+    return dict(tree_flatten(tree))
