@@ -50,6 +50,8 @@ def gather(rounds: Rounds, label: str, arrays: Sequence[Array], kind: Kind) -> l
         Gathered(part.member, list(map(_array, decode(part.data, list[_Value]))), part.weight)
         for part in collect.collect(rounds, label, note, kind)
     ]
+    if kind is Kind.ROWS and any(array.size > 1 for each in everyone for array in each.arrays):
+        collect.scope().note_rows()
     for column in zip(*(each.arrays for each in everyone if each.weight), strict=True):
         if all(array.size == column[0].size <= _FEW_VALUES and array.dtype.kind in "iuf" for array in column):
             collect.scope().note_total(

@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_fleet.pytorch.backward import nodes_of
@@ -19,73 +20,100 @@ from lightning_fleet.training.weighing import LossForm
 _DEPTH, _LAST_OPERATIONS = 12, 200
 _MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
 _UNCHANGED = ("ToCopy", "Clone", "Neg", "Squeeze", "Unsqueeze", "View")
+_LOSSES = ("Pow", "Abs", "Gather", "Log", "LogSigmoid", "Softplus")  # last steps that divide by nothing
+_NORMS = ("Sum", "Mean", "Norm", "LinalgVectorNorm")
+_PARAMETER = "torch::autograd::AccumulateGrad"
 
 
 class _Total(enum.Enum):
     OF_LOSSES = enum.auto()  # of one loss for each sample or token
     OF_ANYTHING = enum.auto()  # perhaps of terms that were divided before
+    SCALED = enum.auto()  # by a factor that may hold a count
 
 
 _Form = float | _Total | None  # a float is what a mean is over
 
 
 def read(loss: Tensor, samples: int, step: Step, machines: int) -> LossForm:
+    """A penalty on the weights that is added to a sum is scaled, so that the machines' sum holds it once."""
     if _is_divided_by(loss, [total / parts for total in step.totals for parts in (1, machines)]):
         return LossForm(summed_with=1 / machines)  # as scripts do for DDP, which takes the machines' mean
-    if step.has_gathered_rows or not samples:  # each machine may have the whole loss
-        return LossForm()
-    form = _form(loss.grad_fn, samples, _DEPTH)
+    penalties: list[Any] = []
+    form = _form(loss.grad_fn, samples, penalties, _DEPTH) if samples else None
     if isinstance(form, float):
         return LossForm(count=form) if 0 <= form < math.inf else LossForm()
-    return LossForm(summed_with=1.0 if form is _Total.OF_LOSSES else None)
+    if form is not _Total.OF_LOSSES or step.has_gathered_rows:  # each machine may have the whole sum
+        return LossForm()
+    share = step.share
+    for node in penalties:
+        if "share" not in node.metadata:
+            node.metadata["share"] = node.register_prehook(lambda gradients: (gradients[0] * share,))
+    return LossForm(summed_with=1.0)
 
 
-def _form(node: Any, samples: int, depth: int) -> _Form:
+def _form(node: Any, samples: int, penalties: list[Any], depth: int) -> _Form:
     if node is None or not depth:
         return None
-    kind, inputs = _kind(node), [earlier for earlier, _ in node.next_functions if earlier is not None]
+    kind, inputs = _kind(node), _inputs(node)
     if (reduction := getattr(node, "_saved_reduction", None)) is not None:
-        return (
-            _Total.OF_LOSSES
-            if reduction == _SUM
-            else _constant(node, "total_weight")
-            if reduction == _MEAN
-            else None
-        )
+        forms = {_SUM: _Total.OF_LOSSES, _MEAN: _constant(node, "total_weight")}
+        return forms.get(reduction)
     if kind in ("Sum", "Mean") and node.name().endswith("0"):  # over all dimensions
-        return _reduced(kind, getattr(node, "_saved_self_sym_sizes", ()), _kind(inputs[0]), samples)
-    forms = (
-        {_form(earlier, samples, depth - 1) for earlier in inputs}
-        if kind in ("Add", "Sub", "Mul", "Div", *_UNCHANGED)
-        else {None}
-    )
-    form = _Total.OF_LOSSES if forms == set(_Total) else forms.pop() if len(forms) == 1 else None
-    if kind not in ("Mul", "Div"):
-        return form
-    number = (
-        _constant(node, "other")
-        if node.next_functions[0][0]
-        else _constant(node, "self")
-        if kind == "Mul"
-        else None
-    )
-    if number is None or len(inputs) > 1:
+        return None if _is_penalty(node) else _reduced(node, samples)
+    if kind in ("Mul", "Div"):
+        return _scaled(node, _form(inputs[0], samples, penalties, depth - 1), samples)
+    if kind not in ("Add", "Sub", *_UNCHANGED):
         return None
-    if not isinstance(form, _Total):
-        return form
-    if kind == "Div":
-        return number
-    is_no_division = abs(number) > 1 or (abs(number) == 0.5 and samples > 2)  # unlike `* (1 / count)`
-    return form if is_no_division else _Total.OF_ANYTHING
+    penalties += (added := [term for term in inputs if _is_penalty(term)])
+    terms = {_form(term, samples, penalties, depth - 1) for term in inputs if term not in added}
+    if _Total.OF_LOSSES in terms and terms <= set(_Total):
+        return _Total.OF_LOSSES
+    return terms.pop() if len(terms) == 1 else None
 
 
-def _reduced(kind: str, sizes: tuple[int, ...], source: str, samples: int) -> _Form:
-    is_selected = source in ("Index", "MaskedSelect")
-    if kind == "Mean":
-        return float(math.prod(sizes)) if is_selected else None
-    if source == "Mean" or not (is_selected or (sizes and sizes[0] % samples == 0)):
+def _reduced(node: Any, samples: int) -> _Form:
+    """Whether there is a form must not depend on this machine's samples, or the machines' units differ."""
+    sizes, source = getattr(node, "_saved_self_sym_sizes", ()), _inputs(node)[0]
+    while _kind(source) in _UNCHANGED:
+        source = _inputs(source)[0]
+    if _kind(node) == "Mean":
+        return float(math.prod(sizes)) if _kind(source) in ("Index", "MaskedSelect") else None
+    if _kind(source) == "Mean":
         return None
-    return _Total.OF_LOSSES if source in ("Pow", "Abs") and sizes[0] == samples else _Total.OF_ANYTHING
+    is_a_loss = _kind(source) in _LOSSES or hasattr(source, "_saved_reduction")
+    return _Total.OF_LOSSES if is_a_loss and samples in sizes else _Total.OF_ANYTHING
+
+
+def _scaled(node: Any, form: _Form, samples: int) -> _Form:
+    side = _constant_side(node)
+    if side is None or (number := _constant(node, side)) is None:
+        return None
+    factor, is_division = getattr(node, f"_saved_{side}"), _kind(node) == "Div"
+    if isinstance(form, float):  # of two divisors, either may be the count
+        return form * number if is_division and _kind(_inputs(node)[0]) == "Div" else form
+    if form is None or form is _Total.SCALED:
+        return None if is_division else form
+    is_half = abs(number) == (2 if is_division else 0.5) and samples != 2
+    if is_division:
+        return form if is_half and form is _Total.OF_LOSSES and _is_literal(factor) else number
+    is_whole = not torch.as_tensor(factor).is_floating_point()  # unlike `* (rows / count)`
+    return form if is_half or is_whole else _Total.SCALED
+
+
+def _is_penalty(root: Any) -> bool:
+    """Whether it is made of norms of parameters alone, as weight decay by hand is."""
+    waiting = [root]
+    while waiting:
+        kind, inputs = _kind(node := waiting.pop()), _inputs(node)
+        if kind in _NORMS:
+            source = _inputs(inputs[0])[0] if _kind(inputs[0]) in ("Pow", "Abs") else inputs[0]
+            if source.name() != _PARAMETER:
+                return False
+        elif kind in ("Add", "Pow", "Sqrt") or (kind in ("Mul", "Div") and _constant_side(node)):
+            waiting += inputs
+        else:
+            return False
+    return True
 
 
 def _is_divided_by(loss: Tensor, divisors: list[float]) -> bool:
@@ -99,6 +127,22 @@ def _is_divided_by(loss: Tensor, divisors: list[float]) -> bool:
         if any(math.isclose(each or 0, divisor, rel_tol=1e-3) for each in found for divisor in divisors):
             return True
     return False
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def _constant_side(node: Any) -> str | None:
+    """Which operand scales the other."""
+    if len(_inputs(node)) > 1:
+        return None
+    return "other" if node.next_functions[0][0] else "self" if _kind(node) == "Mul" else None
+
+
+def _is_literal(number: Tensor | float) -> bool:
+    """Whether it was a Python number and no counted tensor. Only the first gives way in type promotion."""
+    return torch.result_type(torch.zeros((), dtype=torch.int8), number) == torch.int8
 
 
 def _kind(node: Any) -> str:

@@ -43,6 +43,9 @@ class Scope:
     def commit(self, members: Sequence[PeerId], kind: Kind) -> None:
         """The call has been made, among these."""
 
+    def note_rows(self) -> None:
+        """Other machines' rows have been gathered, and not just a number of each."""
+
     def note_total(self, values: Sequence[float]) -> None:
         """A few numbers have been gathered or summed, and these are their sums over the members."""
 
@@ -60,6 +63,12 @@ class Step(Scope):
         self._coverage = coverage
         self._is_training = self._assumes_equal_shares = False
 
+    @property
+    def share(self) -> float:
+        """This machine's fraction of the batch."""
+        portion = self._portion()
+        return portion.count / portion.total if portion.total else 1.0
+
     def begin_training(self) -> None:
         self._coverage, self._is_training = None, True
         self._level()
@@ -76,9 +85,11 @@ class Step(Scope):
             return
         if self._coverage:
             self._coverage.deliver(members, in_order=kind is Kind.ROWS)
-        self.has_gathered_rows |= kind is Kind.ROWS
         self._assumes_equal_shares |= kind is not Kind.WEIGHTED
         self._level()
+
+    def note_rows(self) -> None:
+        self.has_gathered_rows = True
 
     def note_total(self, values: Sequence[float]) -> None:
         self.totals += values

@@ -197,13 +197,8 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """What a machine that joins needs, beyond the replica and the data. No delta may be on its way."""
         return {
-            "mine": (
-                self.plan,
-                self.step,
-                self.diloco.interval.steps,
-                self._may_overlap,
-                self.weigher.trials,
-            ),
+            "mine": (self.plan, self.step, self.diloco.interval.steps, self._may_overlap),
+            "weigher": (self.weigher.trials, self.weigher.unit),
             "diloco": (self.diloco.anchors, self.diloco.momentum),
             "round": self.rounds.last_ordinary,
             "agreement": self.agreement.state(),
@@ -211,7 +206,8 @@ class Learner:
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.plan, self.step, steps, self._may_overlap, self.weigher.trials = state["mine"]
+        self.plan, self.step, steps, self._may_overlap = state["mine"]
+        self.weigher.trials, self.weigher.unit = state["weigher"]
         self.diloco = Diloco(self.rounds)
         self.diloco.anchors, self.diloco.momentum = state["diloco"]
         self.rounds.last_ordinary = state["round"]
@@ -270,6 +266,7 @@ class Learner:
             keep_own(self._parameters, batches.own_scale)
             self.rounds.journal.release(self.rounds.journal.position)  # nobody could replay it
         self._commit(entry, notes)
+        self.weigher.observe([(note.weight, note.samples) for note in notes])
         if sent:
             prints = [note.fingerprint for note in notes]
             self.agreement.check(prints, self.step + 1, sum(map(len, entry.results)))

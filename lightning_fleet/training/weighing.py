@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_fleet.training.division import Portion
@@ -58,21 +59,31 @@ class Weigher:
 
     def __init__(self, rounds: Rounds) -> None:
         self.trials: float = _TRIAL_BATCHES  # infinite once a count has not followed the samples
+        self.unit = 1.0  # what a sample counts for in a loss that has no count, where the others' have one
         self._rounds = rounds
 
     def fraction(self, portion: Portion, form: LossForm, *, is_accumulating: bool) -> float:
         if not portion.total:
             return 1.0
-        count = portion.count if form.count is None or portion.is_ghost else form.count
+        count = 0.0 if portion.is_ghost else form.count
         if not is_accumulating:
-            return count / portion.total
+            return (portion.count * self.unit if count is None else count) / portion.total
         if not (self.trials or form.is_reported):
             return portion.count / portion.total
-        notes = self._rounds.exchange("the weights of a batch", encode((float(count), portion.count)))
-        everyone = [decode(note, tuple[float, int]) for note in notes]
+        notes = self._rounds.exchange("the weights of a batch", encode((count, portion.count)))
+        given = [decode(note, tuple[float | None, int]) for note in notes]
+        if any(theirs is None for theirs, _ in given):
+            count, given = portion.count, [(samples, samples) for _, samples in given]
+        everyone = [(theirs or 0.0, samples) for theirs, samples in given]
         is_regular = len({theirs / samples for theirs, samples in everyone if samples}) <= 1
         self.trials = max(0, self.trials - (len(notes) > 1)) if is_regular else math.inf
-        return count / (math.fsum(theirs for theirs, _ in everyone) or 1.0)
+        return (count or 0.0) / (math.fsum(theirs for theirs, _ in everyone) or 1.0)
+
+    def observe(self, weights: Sequence[tuple[float, int]]) -> None:
+        """Every member's weight and samples in a step."""
+        total = sum(samples for _, samples in weights)
+        units = [weight * total / samples for weight, samples in weights if weight and samples]
+        self.unit = max(units, default=self.unit)
 
 
 def multiplier(portion: Portion, form: LossForm) -> float:

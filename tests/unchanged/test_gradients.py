@@ -16,8 +16,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler, swa_utils
 
+from lightning_fleet.pytorch import loss_form
 from lightning_fleet.testing import run_fleet
+from lightning_fleet.training.collect import Step
+from lightning_fleet.training.division import Portion
 from lightning_fleet.training.meter import Meter
+from lightning_fleet.training.weighing import LossForm, Weigher
 from tests.lightning.parts import Regression, assert_one_model, loader, trainer
 from tests.unchanged.parts import (
     LAUNCHED,
@@ -86,6 +90,10 @@ LOSSES = (
     lambda output, labels: output.square().sum() * (1 / len(labels)),
     lambda output, labels: (output[:, 0].square() / len(labels)).sum(),
     lambda output, labels: output.square().mean(0).sum() / 7,
+    lambda output, labels: (output.T[:14] * (mask := output.T[:14] > 0)).sum() / mask.sum(),
+    lambda output, labels: 41 / len(labels) * F.cross_entropy(output, labels, reduction="sum") / 41,
+    lambda output, labels: output.square().sum() / 96 / len(labels),
+    lambda output, labels: -torch.distributions.Categorical(logits=output).log_prob(labels).sum(),
 )
 
 
@@ -102,6 +110,24 @@ def losses_that_are_no_mean_over_samples():
         module = Other()
         module.criterion = criterion
         found.append(fit(module, loader(batch_size(), 41), max_epochs=1, accumulate_grad_batches=accumulated))
+    return found
+
+
+def losses_with_weight_decay_or_a_gather_for_the_log():
+    class Decaying(Regression):
+        def training_step(self, batch):
+            loss = self.criterion(self.net(batch[0]), batch[2] + 1 + batch[2] // 3 % 2)
+            self.all_gather(loss.detach())
+            return loss + 0.1 * sum(weight.square().sum() for weight in self.net.parameters())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    found = []
+    for criterion in (ignoring, lambda output, labels: output.square().sum()):
+        module = Decaying()
+        module.criterion = criterion
+        found.append(fit(module, loader(batch_size(), 45), max_epochs=1))
     return found
 
 
@@ -183,6 +209,7 @@ def test_under_the_trainer():
         a_step_that_gathers_through_torch,
         a_loss_over_a_gathered_count,
         losses_that_are_no_mean_over_samples,
+        losses_with_weight_decay_or_a_gather_for_the_log,
         clipping_by_hand,
         a_sparse_table_that_few_samples_use,
         loaders_of_unequal_length,
@@ -191,6 +218,30 @@ def test_under_the_trainer():
         env=UNEQUAL,
     )
     assert found["a_schedule_sized_from_the_data"][0] == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("samples", "divisor", "form"),
+    [
+        (1, 2, LossForm(summed_with=1)),
+        (5, 2, LossForm(summed_with=1)),
+        (2, 2, LossForm(2)),
+        (5, torch.tensor(2), LossForm(2)),
+    ],
+)
+def test_a_halved_sum_is_told_from_a_mean_over_two(samples, divisor, form):
+    loss = nn.Linear(1, 1)(torch.ones(samples, 1)).square().sum() / divisor
+    assert loss_form.read(loss, samples, Step(None, Portion), machines=2) == form
+
+
+def test_a_loss_with_no_count_weighs_as_much_as_those_that_count_tokens():
+    weigher = Weigher(rounds=None)
+    weigher.observe([(500 / 10, 5), (5 / 10, 5)])  # the first has 100 tokens in a sample
+    weights = [
+        weigher.fraction(Portion(5, 10), form, is_accumulating=False)
+        for form in (LossForm(500.0), LossForm())
+    ]
+    assert weights == [50, 50]
 
 
 def on_unequal_machines(index, kind, options):
