@@ -115,6 +115,8 @@ class Batches:
         collect.enter(self.step)
         if trainer.training:
             self.step.begin_training()
+            if not trainer.lightning_module.automatic_optimization:
+                streams.share_choices(trainer.fit_loop.total_batch_idx)  # such as the optimizer to step
             for feed in feeds:
                 feed.check_for_training()
         if portion and portion.is_ghost:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 from lightning_fleet.pytorch import objects, selections
 from lightning_fleet.pytorch.feed import Feed
@@ -84,11 +84,12 @@ def _check_indexed(loader: DataLoader[Any], rounds: Rounds, name: str, known: Ve
         parts = [part for part, _ in everyone]
         if len(parts) > 1 and all(parts) and data_check.is_split_by_rank(parts, length):
             return data_check.SPLIT
-        keys = (
-            range(length)
-            if all(isinstance(key, int) for key in everyone[0][1])
-            else sorted(everyone[0][1], key=repr)
-        )
+        if isinstance(picker := getattr(sampler, "sampler", None), SubsetRandomSampler):
+            keys = picker.indices  # the data set may have no others
+        elif all(isinstance(key, int) and 0 <= key < length for key in everyone[0][1]):
+            keys = range(length)
+        else:
+            keys = sorted(everyone[0][1], key=repr)
     return data_check.check(rounds, name, IndexedReader(loader, length, keys), known)
 
 

@@ -26,6 +26,7 @@ COMPARED_SAMPLES = 16
 READINGS = 8  # of those, to tell augmentation from a difference
 SURVEYED_SAMPLES, _SURVEY_SECONDS = 20_000, 5.0
 _DUPLICATES = 0.1  # real data repeats a few samples, so this much overlap is still a split
+_SEQUENCE, _CHANGES = 512, 4
 _UNLIKELY = 5  # where chance would give so many repeats, it gives none in under 1% of cases
 
 
@@ -67,7 +68,7 @@ class _Finding(Struct, frozen=True):
 class _Survey(Struct, frozen=True):
     count: int
     length: int | None  # None if the end was not reached
-    digests: dict[str, set[bytes]]  # by field
+    digests: dict[str, list[bytes]]  # by field, in order
 
 
 def spread_keys(length: int, count: int) -> list[int]:
@@ -146,10 +147,10 @@ def _hold_to(verdict: Verdict, own: Verdict, what: str, reader: Reader) -> Verdi
 
 
 def _survey(reader: Reader) -> _Survey:
-    digests, count, deadline = defaultdict[str, set[bytes]](set), 0, time.monotonic() + _SURVEY_SECONDS
+    digests, count, deadline = defaultdict[str, list[bytes]](list), 0, time.monotonic() + _SURVEY_SECONDS
     for count, sample in enumerate(reader.survey(), 1):
         for path, field in sample.items():
-            digests[path].add(field.digest)
+            digests[path].append(field.digest)
         if count >= SURVEYED_SAMPLES or time.monotonic() > deadline:
             return _Survey(count, reader.length, dict(digests))
     return _Survey(count, reader.length or count, dict(digests))
@@ -158,18 +159,30 @@ def _survey(reader: Reader) -> _Survey:
 def _have_samples_in_common(surveys: Sequence[_Survey], unsteady: Collection[str]) -> bool:
     for first, second in itertools.combinations(surveys, 2):
         paths = sorted(first.digests.keys() & second.digests.keys())
+        if first.length == second.length and any(
+            _is_one_sequence(first.digests[path], second.digests[path]) for path in paths
+        ):
+            return True
         paths = [path for path in paths if path not in unsteady] or paths
         if not paths:
             continue
         # The field that tells samples apart best. Labels alone would overlap in any split.
-        path = max(paths, key=lambda path: len(first.digests[path] | second.digests[path]))
-        ours, theirs = first.digests[path], second.digests[path]
+        path = max(paths, key=lambda path: len({*first.digests[path], *second.digests[path]}))
+        ours, theirs = set(first.digests[path]), set(second.digests[path])
         distinct = min(len(ours), len(theirs))
         seen = max(each.count / (each.length or each.count) for each in (first, second))
         is_telling = 2 * distinct >= min(first.count, second.count)
         if is_telling and len(ours & theirs) >= max(_DUPLICATES * distinct * seen, min(2, distinct)):
             return True
     return False
+
+
+def _is_one_sequence(ours: list[bytes], theirs: list[bytes]) -> bool:
+    """As the labels are, beside words that are numbered differently. Sorted or cyclic ones prove nothing."""
+    start = ours[:_SEQUENCE]
+    changes = sum(before != after for before, after in itertools.pairwise(start))
+    is_cyclic = any(start[period:] == start[:-period] for period in range(1, 3 * len(start) // 4))
+    return start == theirs[:_SEQUENCE] and changes >= len(set(start)) + _CHANGES and not is_cyclic
 
 
 def _refusal(difference: str) -> MismatchError:

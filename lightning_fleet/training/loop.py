@@ -214,6 +214,8 @@ class Loop:
         self._has_synchronized = self._is_unaligned = True
         if self._is_own_batch:
             self._own_batches.end_step()
+        else:
+            streams.share_choices(self.learner.step)  # such as the loader to fetch from next
 
     def before_optimizer_step(self) -> None:
         self.learner.show_own_model()

@@ -16,6 +16,7 @@ from lightning_fleet.training.division import Division
 from lightning_fleet.training.meter import Meter
 from lightning_fleet.training.plan import Plan
 from lightning_fleet.training.planner import Planner
+from lightning_fleet.training.rounds import SHARED_CHOICES
 from lightning_fleet.training.steering import Preferences, Report, Steering
 
 FIRST_REST_SECONDS = 60.0
@@ -73,7 +74,7 @@ class Pilot:
         if len({report.checksum for report in reports.values()}) > 1:
             raise MismatchError(
                 f"{self._rounds.fleet.names(reports)} have come to different plans or shares. "
-                "Install the same version of lightning-fleet on every machine."
+                f"Install the same version of lightning-fleet on every machine. {SHARED_CHOICES}"
             )
         self.steering.observe(reports, self._division, step)
         self.bulletin.note(step, reports, self._division, self.steering)

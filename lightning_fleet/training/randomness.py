@@ -86,6 +86,13 @@ class RandomStreams:
             self.generators[name].seed(_mix(state, rank, step))
         self._seeded |= {name: self.generators[name].get_state() for name in live}
 
+    def share_choices(self, step: int) -> None:
+        """Until the next step, Python's generator is the same everywhere, for choices that all must make."""
+        if "python" in self._shared:
+            self._note_use({"python": self.generators["python"].get_state()})
+            self.generators["python"].seed(_mix(self._shared["python"], step))
+            self._seeded["python"] = self.generators["python"].get_state()
+
     def converge(self, holder: object = None) -> None:
         """Go back to the shared state, once every holder has asked. Without a holder, go back now."""
         self._holders = set() if holder is None else self._holders - {holder}

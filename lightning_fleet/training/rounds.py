@@ -24,6 +24,7 @@ from lightning_fleet.training.transfer import converse, decode, encode, share
 Work = Callable[[Group, str, Sequence[Bytes]], Sequence[Bytes]]
 Answer = Callable[[Group, str, Bytes], Sequence[Bytes]]
 _INTERJECTION = "an interjection"
+SHARED_CHOICES = "If chance decides what a step trains, draw from a random.Random(0) of your own."
 
 
 class Superseded(BaseException):
@@ -328,7 +329,7 @@ class Rounds:
             f"The machines are out of step: {self.fleet.mesh.name_of(peer)} is at '{printable(theirs)}' "
             f"while this one is at '{ours}'. Run the same script everywhere, and call collective operations "
             "(logging with sync_dist=True, saving or loading a checkpoint, iterating a shared loader) on "
-            "every machine, not only on rank 0."
+            f"every machine, not only on rank 0. {SHARED_CHOICES}"
         )
 
 

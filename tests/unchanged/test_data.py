@@ -10,7 +10,15 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    random_split,
+)
 
 from lightning_fleet import MismatchError
 from lightning_fleet.testing import member_env, results, run_fleet, start
@@ -125,6 +133,8 @@ def mended(index):
         lambda _: DataLoader(Subset(table(), order[index::3].tolist()), 4)
     )
     found["sampler by rank"] = rows_trained_on(lambda _: DataLoader(table(), 4, sampler=EveryNth(index, 3)))
+    by_id = {1000 + row: sample for row, sample in enumerate(table())}
+    found["ids"] = rows_trained_on(lambda _: DataLoader(by_id, 4, sampler=SubsetRandomSampler(list(by_id))))
     return found
 
 
@@ -137,17 +147,27 @@ def test_splits_and_streams_agree_and_data_split_by_rank_is_not_split_again():
     assert len(set(together(outcomes, "noise of a split stream"))) == 24
     first_pass, second_pass = np.split(np.array(outcomes[0]["stream"]), 2)
     assert first_pass.tolist() != second_pass.tolist()
-    for name in ("stream in a worker", "table by rank", "unequal parts", "subset by rank", "sampler by rank"):
+    for name in (
+        "stream in a worker",
+        "table by rank",
+        "unequal parts",
+        "subset by rank",
+        "sampler by rank",
+        "ids",
+    ):
         assert together(outcomes, name) == list(range(ROWS)), name
 
 
 def differing(index):
     unseed()
     numbering = torch.tensor([[0, 1, 2, 3], [0, 1, 3, 2]][index])
+    texts = torch.randint(9, (ROWS, 6), generator=torch.Generator().manual_seed(0))
+    words = torch.arange(9).roll(index)
     listing = torch.arange(ROWS).roll(index)
     kinds = {
         "unseeded values": TensorDataset(torch.randn(ROWS), torch.randn(ROWS)),
         "labels from a set": TensorDataset(FEATURES, numbering[torch.arange(ROWS) % 4]),
+        "words from a set": TensorDataset(words[texts], (texts == 0).any(1)),
         "a folder listing": table(listing),
         "a split that is no Subset": table(torch.randperm(ROWS)[:90]),
         "a stream with a generator of its own": Shuffled(random.Random().shuffle),

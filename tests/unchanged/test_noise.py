@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_fleet.testing import run_fleet
-from tests.lightning.parts import trainer
+from tests.lightning.parts import Regression, loader, trainer
 from tests.unchanged.parts import LAUNCHED, accelerator, fabric
 
 LEVEL = {"MACFLEET_BALANCE": "off"}  # which machine draws a sample's noise follows the shares
@@ -95,6 +95,37 @@ def test_after_seed_everything_no_value_is_drawn_twice(run):
     assert after == their_after
     for name in ours:
         assert len(set(ours[name] + theirs[name])) == len(ours[name] + theirs[name]) > 0, name
+
+
+def choose_by_chance(index):
+    class TwoPlayers(Regression):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            picks.append(random.randrange(2))
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[picks[-1]].step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), 0.01) for part in (self.net, self.head)]
+
+    made, picks, model = fabric(), [], Regression()
+    L.seed_everything(0, verbose=False)
+    model, optimizer = made.setup(model, torch.optim.SGD(model.parameters(), 0.01))
+    tasks = [iter(each) for each in made.setup_dataloaders(loader(1, 40), loader(1, 48))]
+    for _ in range(16):
+        picks.append(random.randrange(2))
+        made.backward(model(next(tasks[picks[-1]])[0]).mean())
+        optimizer.step()
+    del tasks
+    trainer(max_epochs=1).fit(TwoPlayers(), loader(1, 32))
+    return picks
+
+
+def test_machines_choose_the_same_loader_and_the_same_optimizer_by_chance():
+    first, second = run_fleet(choose_by_chance, 2)
+    assert first == second
+    assert set(first[:16]) == set(first[16:]) == {0, 1}
 
 
 def in_mlx(index):
