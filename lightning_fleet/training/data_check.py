@@ -181,7 +181,10 @@ def _is_one_sequence(ours: list[bytes], theirs: list[bytes]) -> bool:
     """As the labels are, beside words that are numbered differently. Sorted or cyclic ones prove nothing."""
     start = ours[:_SEQUENCE]
     changes = sum(before != after for before, after in itertools.pairwise(start))
-    is_cyclic = any(start[period:] == start[:-period] for period in range(1, 3 * len(start) // 4))
+    is_cyclic = any(
+        start[period:] == start[:-period] and len(set(start[period:])) > 1
+        for period in range(1, 3 * len(start) // 4)
+    )
     return start == theirs[:_SEQUENCE] and changes >= len(set(start)) + _CHANGES and not is_cyclic
 
 
