@@ -147,9 +147,10 @@ def choose(situation: Situation, options: Iterable[tuple[str, int]], current: Pl
 
 def explain(situation: Situation, plan: Plan) -> str:
     gain, exact = situation.gain(plan), situation.transfer_seconds("none")
+    taken = f"{exact:.2g}" if exact >= 0.001 else "under 0.001"
     line = (
         f"Plan: {plan}. A step computes for {situation.compute:.2g} s, and exact gradients take "
-        f"{exact:.2g} s on {situation.network.describe(situation.members)}. Expect to learn {gain:.1f}x as "
+        f"{taken} s on {situation.network.describe(situation.members)}. Expect to learn {gain:.1f}x as "
         "fast as the fastest machine alone."
     )
     if gain >= 1:
