@@ -18,10 +18,11 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import RNG_STATE_NAME, operations
 from torch import Tensor, nn
 
+from lightning_fleet.accelerate import pace
 from lightning_fleet.accelerate.loader import FleetLoader
-from lightning_fleet.accelerate.state import seat
+from lightning_fleet.accelerate.state import patch_transformers, seat
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.pytorch import exchange, objects, schedulers
+from lightning_fleet.pytorch import exchange, objects
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.loop import TorchLoop, stop_watching_optimizers
 from lightning_fleet.seams import moved, patch, require
@@ -68,6 +69,7 @@ def prepare_optimizer(stock: Stock, self: Accelerator, *arguments: Any, **keywor
 
 def prepare_scheduler(stock: Stock, self: Accelerator, scheduler: Any) -> Any:
     prepared = stock(self, scheduler)
+    pace.note_prepared(prepared)
     _loops[prepared] = loop_of(self)
     return prepared
 
@@ -186,10 +188,20 @@ def _step_optimizer(stock: Stock, self: AcceleratedOptimizer, closure: Any = Non
 
 
 def _step_scheduler(stock: Stock, self: AcceleratedScheduler, *arguments: Any, **keywords: Any) -> Any:
-    """It steps once for each process at the start, unless its length has shown what pace it needs."""
-    span = _loops[self].division.span if self in _loops else seat().rounds.size
-    with seat().pretending(num_processes=1 if schedulers.has_pace(self.scheduler) else span):
-        return stock(self, *arguments, **keywords)
+    loop = None if arguments or keywords else _loops.get(self)  # a metric must count once
+    return pace.step(self, loop, lambda: stock(self, *arguments, **keywords))
+
+
+def _initialize(stock: Stock, self: Accelerator, *arguments: Any, **keywords: Any) -> None:
+    """`TrainingArguments` may have set up the state before transformers loaded its Trainer."""
+    patch_transformers()
+    stock(self, *arguments, **keywords)
+
+
+def _split_between_processes(stock: Stock, self: PartialState, *arguments: Any, **keywords: Any) -> Any:
+    """Each machine gets a part, also one that had no rows in the last pass."""
+    collect.forget_pass()
+    return stock(self, *arguments, **keywords)
 
 
 def _enter_local_sgd(stock: Stock, self: LocalSGD) -> Any:
@@ -248,10 +260,12 @@ def patches() -> Iterator[tuple[object, str, Stock]]:
         free_memory, reduce,
     ):  # fmt: skip
         yield Accelerator, function.__name__, function
+    yield Accelerator, "__init__", _initialize
     yield AcceleratedOptimizer, "step", _step_optimizer
     yield AcceleratedScheduler, "step", _step_scheduler
     yield LocalSGD, "__enter__", _enter_local_sgd
     yield PartialState, "wait_for_everyone", _wait_for_everyone
+    yield PartialState, "split_between_processes", _split_between_processes
     yield operations, "gather", _gather_sizes
     yield operations, "_gpu_gather", _gather
     yield operations, "_gpu_gather_object", _gather_object
@@ -261,6 +275,8 @@ def patches() -> Iterator[tuple[object, str, Stock]]:
 def install() -> None:
     require(AcceleratorState, "_shared_state")
     require(GradientState, "_add_dataloader", "_remove_dataloader")
+    for state in (PartialState, AcceleratorState):
+        state.num_processes = pace.ProcessCount()
     for owner, name, around in patches():
         patch(owner, name, around)
         setattr(owner, name, eager(getattr(owner, name)))

@@ -86,6 +86,11 @@ def initialize(stock: Callable[..., None], state: PartialState, *arguments: Any,
     stock(state, *arguments, **(keywords | {"backend": None}))
     if is_new:
         seat().announce()
+    patch_transformers()
+
+
+def patch_transformers() -> None:
+    """As far as the script has loaded it."""
     if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
         load("lightning_fleet.accelerate.trainer.install")()
     if model := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.pytorch import backward, batch_norm, loss_form, saving
+from lightning_fleet.pytorch import backward, batch_norm, loss_form, saving, schedulers
 from lightning_fleet.pytorch.backward import Run
 from lightning_fleet.pytorch.eager import eager
 from lightning_fleet.pytorch.loop_replica import TorchLoopReplica, tensors_of
@@ -24,12 +25,16 @@ from lightning_fleet.pytorch.randomness import add_generators
 from lightning_fleet.pytorch.replica import scale_of
 from lightning_fleet.seams import patch
 from lightning_fleet.settings import Settings
+from lightning_fleet.training import collect
+from lightning_fleet.training.division import Portion
 from lightning_fleet.training.loop import Loop
 from lightning_fleet.training.planner import Limits
 from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
+_LAST_OPERATIONS = 200
+_MEAN = 1  # torch's number for that `reduction`
 _prepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _newest: list[TorchLoop] = []  # the last to get a model; held, so that it lasts equally long on all machines
 
@@ -39,6 +44,7 @@ class TorchLoop(Loop):
 
     def __init__(self, rounds: Rounds, settings: Settings, device: torch.device) -> None:
         add_generators(device)
+        schedulers.watch_new(_pace_again)
         self._torch = TorchLoopReplica()
         self._models, self._optimizers = self._torch.models, self._torch.optimizers
         self.capacity = Capacity(device, self._models.parameters)
@@ -74,6 +80,21 @@ class TorchLoop(Loop):
         _prepared.add(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
+            self.pace_again()
+
+    def pace_again(self) -> None:
+        """There may be a new schedule, as for the next fold or phase."""
+        self._has_paced = False
+
+    def before_optimizer_step(self) -> None:
+        shared_at = min((each.source.made_at for each in self._passes if each.has_trained), default=0)
+        with schedulers.for_loader(shared_at):
+            super().before_optimizer_step()
+
+    @property
+    def is_between_passes(self) -> bool:
+        is_in_step = isinstance(collect.scope(), collect.Step)  # also on a batch of the script's own
+        return not (is_in_step or any(each.has_trained for each in self._passes))
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return not tensors_of([optimizer]).isdisjoint(self._parameter_ids())
@@ -99,6 +120,8 @@ class TorchLoop(Loop):
         self._take_back()
         self.capacity.after_forward(self.portion.count if self.portion else 0)
         self.learner.pilot.capacity = self.capacity.samples
+        if self.weight is not None and self._has_own_count(loss):
+            self.weight = None  # the Trainer counted tokens, and the loss took no notice
         read_loss = functools.partial(loss_form.read, loss)
         factor = self.begin_backward(
             completes=self._is_syncing, loss_scale=scale_of(scaler), read_loss=read_loss
@@ -133,15 +156,30 @@ class TorchLoop(Loop):
         return result
 
     def _plain_backward(self, loss: Tensor, run: Run) -> bool:
-        """One in evaluation mode, outside any pass, may be one machine's own, as for a saliency map."""
-        is_training = self.portion is not None or any(model.training for model in self._models)
-        if is_ours := is_training and backward.reaches(loss, self._parameter_ids()):
+        """One in evaluation mode may be one machine's own, as for a saliency map or an adversarial example.
+
+        If an optimizer uses its gradients after all, `flush` finds them.
+        """
+        is_fed = self.portion is not None and any(each.source.is_training for each in self._passes[-1:])
+        ours = self._parameter_ids(in_training_mode=not is_fed)
+        if is_ours := bool(ours) and backward.reaches(loss, ours):
             self.backward(loss, run, None)
         return is_ours
 
-    def _parameter_ids(self) -> set[int]:
-        models = [*self._models, *(reference() for reference in self._dropped)]
-        return {id(tensor) for each in models if isinstance(each, nn.Module) for tensor in each.parameters()}
+    def _parameter_ids(self, *, in_training_mode: bool = False) -> set[int]:
+        known = [*self._models, *(reference() for reference in self._dropped)]
+        models = [each for each in known if isinstance(each, nn.Module)]
+        if in_training_mode:
+            models = [each for each in models if any(part.training for part in each.modules())]
+        return {id(tensor) for each in models for tensor in each.parameters()}
+
+    def _has_own_count(self, loss: Tensor) -> bool:
+        """Whether it is one `cross_entropy` mean. By shape alone, since all machines must answer alike."""
+        nodes = itertools.islice(backward.nodes_of(loss), _LAST_OPERATIONS)
+        means = [node for node in nodes if getattr(node, "_saved_reduction", None) == _MEAN]
+        if len(means) != 1:
+            return False
+        return loss_form.read(loss, 1, collect.Step(self.division, Portion), 1).count is not None
 
     def _take_back(self) -> None:
         """Scripts also restart merely to free memory, and then train on with what they had."""
@@ -155,6 +193,11 @@ class TorchLoop(Loop):
     def _limits(self) -> Limits:
         limits = super()._limits() if len(self._optimizers) == 1 else Limits(longest_interval=1)
         return dataclasses.replace(limits, must_repeat=torch.are_deterministic_algorithms_enabled())
+
+
+def _pace_again() -> None:
+    for loop in _newest:
+        loop.pace_again()
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,22 +16,61 @@ from lightning_fleet.training import schedules
 from lightning_fleet.training.schedules import RunLength
 
 _paces: WeakKeyDictionary[LRScheduler, float] = WeakKeyDictionary()
+_guesses: WeakKeyDictionary[LRScheduler, float] = WeakKeyDictionary()
+_made_at: WeakKeyDictionary[LRScheduler, int] = WeakKeyDictionary()
+_shared_at = [0]
 _wrapped: set[type] = set()
+
+
+@functools.cache
+def watch_new(tell: Callable[[], None]) -> None:
+    """Of every scheduler that is made from now on."""
+
+    def initialize(stock: Callable[..., None], self: LRScheduler, *arguments: Any, **keywords: Any) -> None:
+        stock(self, *arguments, **keywords)
+        if isinstance(self, Hashable):
+            _made_at[self] = schedules.tick()
+        tell()
+
+    patch(LRScheduler, "__init__", initialize)
+
+
+@contextlib.contextmanager
+def for_loader(made_at: int) -> Iterator[None]:
+    """Paces that are set within are for a loader that was shared at this `schedules.tick`."""
+    _shared_at.append(made_at)
+    try:
+        yield
+    finally:
+        _shared_at.pop()
 
 
 def set_paces(schedulers: Iterable[Any], runs: Sequence[RunLength]) -> None:
     schedulers = [each for each in schedulers if isinstance(each, LRScheduler)]
     inner = {id(part) for each in schedulers for part in _parts_of(each)}
     for scheduler in (each for each in schedulers if id(each) not in inner and each not in _paces):
-        if (pace := schedules.find_pace(scheduler, runs)) is not None:
-            _paces[scheduler] = pace
-            if pace != 1:
-                log.info(schedules.describe(type(scheduler).__name__, pace))
-                _wrap_step(type(scheduler))
+        is_older = max(_made_at.get(each, 0) for each in (scheduler, *_parts_of(scheduler))) < _shared_at[-1]
+        if (pace := schedules.find_pace(scheduler, runs, is_older=is_older)) is not None:
+            _set_pace(scheduler, pace)
+        elif (pace := schedules.guess_pace(scheduler, runs, is_older=is_older)) is not None:
+            _guesses[scheduler] = pace
+
+
+def trust_guess(scheduler: LRScheduler) -> None:
+    """For a scheduler that the script expects its framework to hurry."""
+    if scheduler in _guesses and scheduler not in _paces:
+        _set_pace(scheduler, _guesses.pop(scheduler))
 
 
 def has_pace(scheduler: LRScheduler) -> bool:
     return scheduler in _paces
+
+
+def _set_pace(scheduler: LRScheduler, pace: float) -> None:
+    _paces[scheduler] = pace
+    if pace != 1:
+        log.info(schedules.describe(type(scheduler).__name__, pace))
+        _wrap_step(type(scheduler))
 
 
 def _parts_of(scheduler: LRScheduler) -> Sequence[LRScheduler]:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import enum
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from lightning_fleet.collectives.arrays import Array
 from lightning_fleet.net import Buffer, Bytes, PeerId
+from lightning_fleet.terminal import log
 from lightning_fleet.training.coverage import Coverage
 from lightning_fleet.training.division import Division, Portion
 from lightning_fleet.training.rounds import Rounds
@@ -46,6 +52,10 @@ class Scope:
     def note_total(self, values: Sequence[float]) -> None:
         """A few numbers have been gathered or summed, and these are their sums over the members."""
 
+    def weigh_mean(self, values: Sequence[Array], weights: Sequence[float]) -> Sequence[float]:
+        """What the members count for in a mean, now that their values are known."""
+        return weights
+
 
 class Step(Scope):
     """While a batch is in hand: members count by their samples, and a ghost batch for nothing."""
@@ -62,6 +72,7 @@ class Step(Scope):
 
     def begin_training(self) -> None:
         self._coverage, self._is_training = None, True
+        unshared_results.warn()
         self._level()
 
     def weigh(self, members: Sequence[PeerId], kind: Kind) -> Mapping[PeerId, float]:
@@ -117,7 +128,50 @@ class AfterPass(Scope):
         if kind in self._kinds and (lost := [member for member in self._holders if member not in members]):
             self._on_loss(lost)
 
+    def weigh_mean(self, values: Sequence[Array], weights: Sequence[float]) -> Sequence[float]:
+        """Sums have their samples in them already, and scripts divide one mean of sums by another."""
+        held = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight >= 1]
+        if held and _are_sums(*zip(*held, strict=True)):
+            return [min(weight, 1.0) for weight in weights]
+        return weights
 
+
+def _are_sums(values: Sequence[Array], samples: Sequence[float]) -> bool:
+    """Counts are whole, and other sums grow with the samples. The more that matters, the plainer it is."""
+    sizes = np.abs(np.stack(values)).astype(np.float64).reshape(len(values), -1)
+    if (sizes == sizes.round()).all():
+        return True
+    totals = sizes.sum(axis=1)
+    if not (np.isfinite(totals).all() and totals.all()):
+        return False
+    return bool(np.log(totals / samples).var() < np.log(totals).var())
+
+
+class UnsharedResults:
+    """Notices an evaluation whose results the script never puts together."""
+
+    def __init__(self) -> None:
+        self.are_waiting = self._has_warned = False
+
+    def expect(self) -> None:
+        self.are_waiting = True
+        atexit.unregister(self._warn_at_exit)
+        atexit.register(self._warn_at_exit)
+
+    def warn(self) -> None:
+        if self.are_waiting and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "An evaluation was followed by no gather or reduction, so each machine's results cover only "
+                "its own part of the data. Gather or reduce them, or use a loader that you have not prepared."
+            )
+
+    def _warn_at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):  # a script that failed may not have got that far
+            self.warn()
+
+
+unshared_results = UnsharedResults()
 _scope = Scope()
 
 
@@ -128,6 +182,12 @@ def scope() -> Scope:
 def enter(new: Scope) -> None:
     global _scope
     _scope = new
+
+
+def forget_pass() -> None:
+    """What the script gathers from here on does not come from the last pass's rows."""
+    if isinstance(_scope, AfterPass):
+        enter(Scope())
 
 
 @contextlib.contextmanager
@@ -145,6 +205,7 @@ def weigh(rounds: Rounds, members: Sequence[PeerId], kind: Kind, *, is_trial: bo
     current = Scope() if rounds.is_alone else _scope
     weights = current.weigh(members, kind)
     if not is_trial:
+        unshared_results.are_waiting = False
         current.commit(members, kind)
     return [weights.get(member, 0.0) for member in members]
 

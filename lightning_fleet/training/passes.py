@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from lightning_fleet.errors import PeerError
 from lightning_fleet.net import PeerId
-from lightning_fleet.training import collect
+from lightning_fleet.training import collect, schedules
 from lightning_fleet.training.coverage import Coverage
 from lightning_fleet.training.dealer import Dealer
 from lightning_fleet.training.division import Piece, Portion
@@ -30,6 +30,7 @@ class Source:
     check_for_training: Callable[[], None] = lambda: None
     is_training: bool = False
     waiting: deque[Portion] = field(default_factory=deque)  # fetched, and not yet trained on
+    made_at: int = field(default_factory=schedules.tick)
 
 
 class Pass:
@@ -57,6 +58,8 @@ class Pass:
                 self._refuse_part(lost)
             self._owed = self.coverage.take_lost(members)
             if not self._owed:
+                if len(members) > 1 and not (self._has_rounds_in_steps or self.source.is_split()):
+                    collect.unshared_results.expect()
                 return
             yield from self._repay()
 

@@ -6,6 +6,7 @@ end half way, so it advances faster.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from types import FunctionType
 
 _DEPTH = 6
+tick = itertools.count(1).__next__  # tells which came first, a schedule or a shared loader
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,48 @@ class RunLength:
     epochs: Sequence[int]
 
 
-def find_pace(schedule: object, runs: Sequence[RunLength]) -> float | None:
-    """Steps of the schedule for each of the fleet's. None if no number in it comes from the data."""
-    numbers = set(_numbers_in(schedule, _DEPTH))
-    return next((pace for run in runs if (pace := _pace(numbers, run)) is not None), None)
+def find_pace(schedule: object, runs: Sequence[RunLength], *, is_older: bool = False) -> float | None:
+    """Steps of the schedule for each of the fleet's. None if no number in it comes from the data.
+
+    One that `is_older` than the shared loader cannot have been sized from that.
+    """
+    numbers, period = numbers_of(schedule), getattr(schedule, "step_size", None)
+    paces = itertools.chain(
+        (_pace(numbers, run, period) for run in runs),
+        (
+            run.undivided_steps / run.steps
+            for run in runs
+            # Numbers up to that of the epochs may belong to a schedule that steps once in each.
+            if any(epochs < max(numbers, default=0) < epochs * run.undivided_steps for epochs in run.epochs)
+            and _are_epochs(numbers, run, is_older)
+        ),
+    )
+    return next((pace for pace in paces if pace is not None), None)
+
+
+def guess_pace(schedule: object, runs: Sequence[RunLength], *, is_older: bool) -> float | None:
+    """Where the script's epochs cannot be seen: the pace of a schedule that lasts whole ones."""
+    length = sorted(numbers_of(schedule))[-1:]
+    unseen = (run for run in runs if list(run.epochs) == [1] and _are_epochs(set(length), run, is_older))
+    return next((run.undivided_steps / run.steps for run in unseen), None)
+
+
+def numbers_of(schedule: object) -> set[int]:
+    """Those that could count steps."""
+    return set(_numbers_in(schedule, _DEPTH))
 
 
 def describe(name: str, pace: float) -> str:
     return f"{name} counts one machine's steps, so it advances {pace:.3g} for each of the fleet's."
 
 
-def _pace(numbers: set[int], run: RunLength) -> float | None:
+def _are_epochs(numbers: set[int], run: RunLength, is_older: bool) -> bool:
+    """Whether all are whole epochs of one machine, and cannot be the fleet's instead."""
+    are_whole = bool(numbers) and not any(number % run.undivided_steps for number in numbers)
+    return are_whole and (is_older or any(number % run.steps for number in numbers))
+
+
+def _pace(numbers: set[int], run: RunLength, period: object) -> float | None:
     sums = {first + second for first, second in itertools.combinations(numbers, 2)}  # as with a warm-up
     for epochs in run.epochs:
         ours, undivided = epochs * run.steps, epochs * run.undivided_steps
@@ -48,7 +81,7 @@ def _pace(numbers: set[int], run: RunLength) -> float | None:
         # Milestones and restarts: whole epochs of one machine, some of which the fleet would never reach.
         if any(ours < number < undivided and number % run.undivided_steps == 0 for number in numbers):
             return undivided / ours
-        if ours in numbers or ours in sums:
+        if (ours in numbers and ours != period) or ours in sums:  # no decay waits for the run's end
             return 1.0
         if found := [number for number in sums if number in ends]:
             return max(found) / ours
@@ -69,12 +102,18 @@ def _numbers_in(value: object, depth: int) -> Iterator[int]:
             yield from _numbers_in(part, depth - 1)
 
 
+def _closure_of(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # its variable has no value yet, or no more
+            yield cell.cell_contents
+
+
 def _parts_of(value: object) -> list[object]:
     """Where a schedule keeps its numbers: attributes, a partial's arguments, or what a function refers to."""
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, FunctionType):
-        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        code, cells = value.__code__, list(_closure_of(value))
         named = [value.__globals__.get(name) for name in code.co_names]
         fields = [
             getattr(holder, "__dict__", {}).get(name) for holder in cells + named for name in code.co_names

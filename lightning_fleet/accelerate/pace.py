@@ -1,0 +1,75 @@
+"""How far a prepared scheduler advances in a step.
+
+Accelerate steps it once for each process. That suits only a schedule that was made for it: any other would
+run ahead of one machine's.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from accelerate.scheduler import AcceleratedScheduler
+
+from lightning_fleet.accelerate.state import seat
+from lightning_fleet.pytorch import schedulers
+from lightning_fleet.pytorch.loop import TorchLoop
+from lightning_fleet.terminal import log
+from lightning_fleet.training import schedules, script
+
+_numbers: WeakKeyDictionary[AcceleratedScheduler, set[int]] = WeakKeyDictionary()
+_informed: WeakSet[AcceleratedScheduler] = WeakSet()  # prepared after the script had read `num_processes`
+_hurried: WeakSet[AcceleratedScheduler] = WeakSet()
+
+
+class ProcessCount:
+    """`num_processes` of Accelerate's states, which notes that the script has read it."""
+
+    has_been_read = False
+
+    def __get__(self, state: object, kind: type | None = None) -> Any:
+        if state is None:
+            return self
+        if not (torch.compiler.is_compiling() or ProcessCount.has_been_read):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_name in ("num_processes", "world_size"):
+                frame = frame.f_back
+            ProcessCount.has_been_read = not script.is_framework(frame.f_globals.get("__name__"))
+        if "num_processes" not in state.__dict__:
+            raise AttributeError("num_processes")
+        return state.__dict__["num_processes"]
+
+    def __set__(self, state: object, count: int) -> None:
+        state.__dict__["num_processes"] = count
+
+
+def note_prepared(prepared: AcceleratedScheduler) -> None:
+    if prepared not in _numbers:
+        _numbers[prepared] = schedules.numbers_of(prepared.scheduler)
+        if ProcessCount.has_been_read:
+            _informed.add(prepared)
+
+
+def step(prepared: AcceleratedScheduler, loop: TorchLoop | None, run: Callable[[], Any]) -> Any:
+    """Without a `loop`, it steps once."""
+    count = 1
+    if loop and prepared.step_with_optimizer and not (prepared.split_batches or loop.is_between_passes):
+        schedulers.trust_guess(prepared.scheduler)
+        if not schedulers.has_pace(prepared.scheduler) and _is_multiplied(prepared, loop.division.span):
+            count = loop.division.span
+    if count > 1 and prepared not in _hurried:
+        _hurried.add(prepared)
+        name = type(prepared.scheduler).__name__
+        log.info(f"{name} seems to allow for num_processes, so it advances {count} in each step.")
+    with seat().pretending(num_processes=count):
+        return run()
+
+
+def _is_multiplied(prepared: AcceleratedScheduler, span: int) -> bool:
+    """As the examples of diffusers and transformers do with its length and its warm-up."""
+    if numbers := _numbers[prepared]:
+        return prepared in _informed and max(numbers) % span == 0
+    return ProcessCount.has_been_read  # nothing to go by but that, as with `gamma ** (1 / num_processes)`

@@ -1,0 +1,221 @@
+"""What a loop of one's own does around its steps: schedules, evaluations and Hugging Face's losses."""
+
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+from lightning_fleet.testing import run_fleet
+from lightning_fleet.training import collect
+from tests.lightning.parts import Regression, loader
+from tests.unchanged.parts import (
+    LAUNCHED,
+    UNEQUAL,
+    accelerator,
+    assert_as_on_one_machine,
+    batch_size,
+    fabric,
+)
+
+EPOCHS = 6
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.05)
+
+
+def train(model, optimizer, data, schedule=None):
+    """One epoch. Returns the rate after each step."""
+    rates = []
+    for batch in data:
+        optimizer.zero_grad()
+        F.mse_loss(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+        if schedule:
+            schedule.step()
+        rates.append(optimizer.param_groups[0]["lr"])
+    return rates
+
+
+def set_up(made, make):
+    model, data = Regression(), loader(batch_size(), 48)
+    schedule = make(optimizer := sgd(model), len(data))
+    return *made.setup(model, optimizer), made.setup_dataloaders(data), schedule
+
+
+def cosine(optimizer, steps):
+    return lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * steps)
+
+
+def folds_and_periods():
+    made, rates = fabric(), []
+    for make in (cosine, cosine, lambda optimizer, steps: lr_scheduler.StepLR(optimizer, 2 * steps, 0.5)):
+        run = set_up(made, make)
+        for _ in range(EPOCHS):
+            rates += train(*run)
+    return rates
+
+
+def a_second_phase():
+    model, optimizer, data, _ = set_up(fabric(), lambda *_: None)
+    rates = train(model, optimizer, data)
+    for make in (
+        lambda: lr_scheduler.StepLR(optimizer, 3 * len(data), 0.5),  # as many as one machine's epoch has
+        lambda: cosine(optimizer, len(loader(batch_size(), 48))),
+    ):
+        optimizer.param_groups[0]["lr"] = 0.05
+        schedule = make()
+        for _ in range(EPOCHS):
+            rates += train(model, optimizer, data, schedule)
+    return rates
+
+
+def gradients_of_some_inputs():
+    made, found = fabric(), torch.zeros(())
+    made.setup_module(Regression())  # stays in training mode
+    model = made.setup_module(Regression()).eval()
+    for batch in made.setup_dataloaders(loader(1, 24)):
+        inputs = batch[0].requires_grad_()
+        if batch[1].sum() > 0:
+            model(inputs).sum().backward()
+            found += inputs.grad.abs().sum()
+    return made.all_reduce(found, reduce_op="sum")
+
+
+def training_in_evaluation_mode():
+    model, optimizer, data, _ = set_up(fabric(), lambda *_: None)
+    train(model.eval(), optimizer, data)
+    return model.state_dict()
+
+
+def test_with_fabric():
+    scripts = (folds_and_periods, a_second_phase, gradients_of_some_inputs, training_in_evaluation_mode)
+    assert_as_on_one_machine(*scripts, env=UNEQUAL)
+
+
+def prepared(make):
+    made, model, data = accelerator(), Regression(), loader(batch_size(), 48)
+    return made.prepare(model, optimizer := sgd(model), data, make(made, optimizer, len(data)))
+
+
+def linear(optimizer, warm_up, length):
+    return lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(step / warm_up, (length - step) / (length - warm_up))
+    )
+
+
+def prepared_schedules():
+    rates = []
+    for make in (
+        lambda _, optimizer, steps: linear(optimizer, 3, 30),
+        lambda _, optimizer, steps: lr_scheduler.ExponentialLR(optimizer, 0.9),
+        lambda _, optimizer, steps: lr_scheduler.CosineAnnealingLR(optimizer, 3 * steps),
+        # Last, because the script is known from here on to have read the number.
+        lambda made, optimizer, steps: linear(optimizer, 2 * made.num_processes, 20 * made.num_processes),
+    ):
+        run = prepared(make)
+        rates += [*train(*run), *train(*run), *train(*run)]  # no loop tells the epochs
+    return rates
+
+
+def a_schedule_of_epochs():
+    *run, schedule = prepared(lambda _, optimizer, steps: lr_scheduler.StepLR(optimizer, 1, 0.7))
+    for _ in range(2):
+        train(*run)
+        schedule.step()
+    return schedule.get_last_lr()
+
+
+def a_split_after_a_small_evaluation():
+    from accelerate.utils import gather_object
+
+    made = accelerator()
+    with torch.no_grad():
+        list(made.prepare(DataLoader(range(2), batch_size())))
+    with made.split_between_processes(list(range(9))) as own:
+        pass
+    return gather_object(own)
+
+
+def test_with_accelerate():
+    scripts = (prepared_schedules, a_schedule_of_epochs, a_split_after_a_small_evaluation)
+    assert_as_on_one_machine(*scripts, env=LAUNCHED | UNEQUAL)
+
+
+def fit_bert(kind, weight=None, **options):
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        size = {"per_device_train_batch_size": batch_size(), "per_device_eval_batch_size": batch_size()}
+        quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        arguments = transformers.TrainingArguments(  # before the Trainer's module has loaded
+            folder, num_train_epochs=1, learning_rate=0.1, optim="sgd", **size, **quiet, **options
+        )
+
+        class Weighted(transformers.Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                labels, outputs = inputs.pop("labels"), model(**inputs)
+                loss = torch.nn.CrossEntropyLoss(torch.tensor(weight))(outputs.logits, labels)
+                return (loss, outputs) if return_outputs else loss
+
+        torch.manual_seed(0)
+        config = transformers.BertConfig(
+            vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8,
+            hidden_dropout_prob=0, attention_probs_dropout_prob=0,
+        )  # fmt: skip
+        model, rows = getattr(transformers, f"BertFor{kind}Classification")(config), []
+        for tokens in torch.randint(20, (50, 8)):
+            labels = torch.where(torch.arange(8) <= tokens[1] % 8, tokens % 2, -100)
+            rows.append({"input_ids": tokens, "labels": labels if kind == "Token" else labels[0]})
+        fitting = (Weighted if weight else transformers.Trainer)(
+            model, arguments, train_dataset=rows, eval_dataset=rows[:29]
+        )
+        return fitting.train().training_loss, fitting.evaluate()["eval_loss"], model.state_dict()
+
+
+def class_weights():
+    return fit_bert("Sequence", weight=[1.0, 5.0])
+
+
+def a_model_that_ignores_the_count_of_tokens():
+    return fit_bert("Token", gradient_accumulation_steps=2)
+
+
+def test_with_the_trainer_of_transformers():
+    pytest.importorskip("transformers")
+    scripts = (class_weights, a_model_that_ignores_the_count_of_tokens)
+    assert_as_on_one_machine(*scripts, env=LAUNCHED | UNEQUAL, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "weights"),
+    [
+        ([3, 0, 9, 1], [1, 1, 1, 0]),  # counts
+        ([13.9, 11.6, 8.1, 2.2], [1, 1, 1, 0]),  # summed losses
+        ([0.69, 0.72, 0.67, 0.5], [20, 16, 12, 0]),  # mean losses
+        ([0.5, 0, 0.25, np.nan], [20, 16, 12, 0]),
+    ],
+)
+def test_after_a_pass_only_means_are_weighted_by_samples(values, weights):
+    assert collect.AfterPass({}, print).weigh_mean(list(map(np.array, values)), [20, 16, 12, 0]) == weights
+
+
+def evaluate_and_train(index):
+    made, warnings = fabric(), []
+    collect.log.warning = warnings.append
+    run, data, counts = set_up(made, lambda *_: None), made.setup_dataloaders(DataLoader(range(9), 2)), []
+    for reduces in (True, False, False):
+        total = sum(map(len, data))
+        if reduces:
+            made.all_reduce(total, reduce_op="sum")
+        train(*run)
+        counts.append(sum("no gather or reduction" in each for each in warnings))
+    return counts
+
+
+def test_an_evaluation_that_is_never_put_together_gets_one_warning():
+    assert run_fleet(evaluate_and_train, 2) == [[0, 1, 1]] * 2
