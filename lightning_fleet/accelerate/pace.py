@@ -37,13 +37,18 @@ class ProcessCount:
             frame = sys._getframe(1)
             while frame.f_back and frame.f_code.co_name in ("num_processes", "world_size"):
                 frame = frame.f_back
-            ProcessCount.has_been_read = not script.is_framework(frame.f_globals.get("__name__"))
+            ProcessCount.has_been_read = _is_script(frame.f_globals.get("__name__", ""))
         if "num_processes" not in state.__dict__:
             raise AttributeError("num_processes")
         return state.__dict__["num_processes"]
 
     def __set__(self, state: object, count: int) -> None:
         state.__dict__["num_processes"] = count
+
+
+def _is_script(module: str) -> bool:
+    """Accelerate ships scripts too."""
+    return module.startswith("accelerate.test_utils.scripts.") or not script.is_framework(module)
 
 
 def note_prepared(prepared: AcceleratedScheduler) -> None:

@@ -122,6 +122,17 @@ def prepared_schedules():
     return rates
 
 
+def a_multiplied_schedule_in_a_loop_of_epochs():
+    def make(made, optimizer, steps):
+        processes = made.num_processes
+        return linear(optimizer, 5 * processes, EPOCHS * (steps // processes) * processes)
+
+    run, rates = prepared(make), []
+    for _ in range(EPOCHS):
+        rates += train(*run)
+    return rates
+
+
 def a_schedule_of_epochs():
     *run, schedule = prepared(lambda _, optimizer, steps: lr_scheduler.StepLR(optimizer, 1, 0.7))
     for _ in range(2):
@@ -142,7 +153,12 @@ def a_split_after_a_small_evaluation():
 
 
 def test_with_accelerate():
-    scripts = (prepared_schedules, a_schedule_of_epochs, a_split_after_a_small_evaluation)
+    scripts = (
+        prepared_schedules,
+        a_multiplied_schedule_in_a_loop_of_epochs,
+        a_schedule_of_epochs,
+        a_split_after_a_small_evaluation,
+    )
     assert_as_on_one_machine(*scripts, env=LAUNCHED | UNEQUAL)
 
 
