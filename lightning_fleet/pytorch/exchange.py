@@ -72,6 +72,7 @@ def reduce_array(rounds: Rounds, array: Array, op: str, kind: Kind) -> Array:
     arrays, weights = [each.arrays[0] for each in counted or everyone], [each.weight for each in counted]
     if op != "avg" or array.dtype.kind in "biu":
         return collectives.combine(op, arrays)
+    weights = list(collect.scope().weigh_mean(arrays, weights)) if counted else weights
     wide = np.stack(arrays).astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     return np.asarray(np.average(wide, axis=0, weights=weights or None)).astype(array.dtype)
 

@@ -18,6 +18,7 @@ _FRAMEWORKS = frozenset((
     "pytorch_lightning", "torch", "torchmetrics", "transformers",
 ))  # fmt: skip
 _SIMPLE_CALLS = ("range", "len", "int", "min", "max")
+_WRAPPERS = ("enumerate", "tqdm", "track")
 has_read_its_rank = False  # if not, it cannot have split its data by rank
 
 
@@ -69,6 +70,8 @@ def _loops_in(filename: str) -> list[ast.For]:
 
 def _range_in(expression: ast.expr, frame: FrameType) -> range | None:
     """The range that a loop goes over, inside any `tqdm` or `enumerate`, if evaluating it runs nothing."""
+    if (named := _range_named(expression, frame)) is not None:
+        return named
     for call in (node for node in ast.walk(expression) if _called(node) in ("range", "trange")):
         assert isinstance(call, ast.Call)
         inner = itertools.chain.from_iterable(map(ast.walk, call.args))
@@ -78,6 +81,17 @@ def _range_in(expression: ast.expr, frame: FrameType) -> range | None:
             except (NameError, AttributeError, LookupError, TypeError):  # what it was made of has changed
                 return None
     return None
+
+
+def _range_named(expression: ast.expr, frame: FrameType) -> range | None:
+    """A range in a variable, or in a progress bar that is in one."""
+    while isinstance(expression, ast.Call) and _called(expression) in _WRAPPERS and expression.args:
+        expression = expression.args[0]
+    if not isinstance(expression, ast.Name):
+        return None
+    value = frame.f_locals.get(expression.id, frame.f_globals.get(expression.id))
+    value = getattr(value, "__dict__", {}).get("iterable", value)
+    return value if isinstance(value, range) else None
 
 
 def _called(node: ast.AST) -> str | None:

@@ -52,7 +52,7 @@ def full_script(index, machines, style):
     size = 12 // machines
     data = DataLoader(Rows(), size) if style == "stream" else loader(size, 122, shuffle=True)
     model, optimizer, data = prepare(accelerator, data, seed=index)
-    schedule = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9 ** (1 / machines)))
+    schedule = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
     held_out = accelerator.prepare(loader(size, 25))
     for _ in range(2):
         for number, batch in enumerate(data):
@@ -165,7 +165,7 @@ def track(index):
 
 def test_when_the_main_process_is_lost_another_logs_and_the_schedule_keeps_its_pace(tmp_path):
     with start_fleet(track, 3, env=LAUNCHED, folder=tmp_path) as machines:
-        assert results(machines[1:]) == [(0, 2, 30, 1.0), (1, 2, 30, 1.0)]
+        assert results(machines[1:]) == [(0, 2, 10, 1.0), (1, 2, 10, 1.0)]
     logged = EventAccumulator(str(tmp_path / "m1/logs/run")).Reload()
     assert [event.value for event in logged.Scalars("count")] == list(range(4, 10))
     assert logged.Scalars("fleet/members")[-1].value == 2

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tqdm import tqdm
 
 from lightning_fleet.training import script
 from lightning_fleet.training.schedules import RunLength, find_pace, guess_pace, steps_due
@@ -74,6 +75,13 @@ def test_a_schedule_ends_exactly_with_the_run(steps, more):
     for _ in range(steps):
         done += steps_due(done, (steps + more) / steps)
     assert done == steps + more
+
+
+def test_the_epochs_may_be_in_a_variable_or_a_progress_bar():
+    epochs, bar = range(2, 7), tqdm(range(9), disable=True)
+    for _ in enumerate(bar):
+        for _ in tqdm(epochs, disable=True):
+            assert script.epoch_counts()[:4] == [5, 7, 9, 9]
 
 
 def test_the_epochs_are_read_off_the_loops_around_the_step():

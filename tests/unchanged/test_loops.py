@@ -92,8 +92,24 @@ def training_in_evaluation_mode():
     return model.state_dict()
 
 
+def ratios_of_reduced_sums():
+    made, sums = fabric(), torch.zeros(3)
+    model, optimizer, data, _ = set_up(made, lambda *_: None)
+    for batch in data:
+        train(model, optimizer, [batch])
+        sums += torch.tensor([(batch[1] > 0).sum(), batch[0].abs().sum(), len(batch[0])])
+    count, total, rows = (made.all_reduce(each.clone()) for each in sums)
+    return count / rows, total / rows, rows * made.world_size
+
+
 def test_with_fabric():
-    scripts = (folds_and_periods, a_second_phase, gradients_of_some_inputs, training_in_evaluation_mode)
+    scripts = (
+        folds_and_periods,
+        a_second_phase,
+        gradients_of_some_inputs,
+        training_in_evaluation_mode,
+        ratios_of_reduced_sums,
+    )
     assert_as_on_one_machine(*scripts, env=UNEQUAL)
 
 
