@@ -160,7 +160,10 @@ class TorchLoop(Loop):
 
         If an optimizer uses its gradients after all, `flush` finds them.
         """
-        is_fed = self.portion is not None and any(each.source.is_training for each in self._passes[-1:])
+        is_first = bool(self._optimizers) and not self._has_started  # pretrained models come in that mode
+        is_fed = self.portion is not None and any(
+            is_first or each.source.is_training for each in self._passes[-1:]
+        )
         ours = self._parameter_ids(in_training_mode=not is_fed)
         if is_ours := bool(ours) and backward.reaches(loss, ours):
             self.backward(loss, run, None)

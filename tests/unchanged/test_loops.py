@@ -88,7 +88,11 @@ def gradients_of_some_inputs():
 
 def training_in_evaluation_mode():
     model, optimizer, data, _ = set_up(fabric(), lambda *_: None)
-    train(model.eval(), optimizer, data)
+    for batch in data:
+        torch.nn.functional.mse_loss(model.eval()(batch[0]), batch[1]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
     return model.state_dict()
 
 
