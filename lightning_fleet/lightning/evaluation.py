@@ -1,7 +1,8 @@
 """Validation and test with one machine's results.
 
 The machines share the batches. Where that cannot give the whole result, each evaluates everything by itself:
-once, if a machine was lost with its part, and always, if the script keeps tallies that it never gathers.
+once, if a machine was lost with its part, and always, if the script keeps tallies or writes files of what
+it never gathers.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from lightning_fleet.lightning import metrics, tallies
 from lightning_fleet.lightning.batches import Batches, feeds_of
 from lightning_fleet.lightning.seams import wrap_method
 from lightning_fleet.lightning.tallies import Tallies
+from lightning_fleet.lightning.written import Written
 from lightning_fleet.membership import describe
 from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch.sharding import has_length
@@ -43,11 +45,14 @@ class Evaluation:
         self._rounds = batches.division.rounds
         self._undo_steps: Callable[[], None] | None = None  # from the first step until the results are known
         self._own: Tallies | None = None
+        self._written = Written((), ())
+        self._gathers = False
 
     def run(self, stock: Callable[[], Any]) -> Any:
         self.was_shared = True
         with streams.shared(), collect.within(collect.Scope()), ExitStack() as undo:
             wrap_method(undo, self._loop, "on_run_start", self._begin)
+            wrap_method(undo, self._loop, "_evaluation_step", self._step)
             wrap_method(undo, self._loop, "_store_dataloader_outputs", self._end_loader)
             wrap_method(undo, self._loop, "_on_evaluation_end", self._end)
             try:
@@ -74,11 +79,15 @@ class Evaluation:
         stock()
         trainer = self._trainer
         holders = tallies.owners(trainer)
-        self._own = Tallies(trainer, [each for each in holders if not tallies.gathers_by_itself(each)])
+        stage = "test" if trainer.testing else "validation"
+        unaware = [each for each in holders if not tallies.gathers_by_itself(each, stage)]
+        self._own, self._gathers = Tallies(trainer, unaware), len(unaware) < len(holders)
         everything, forget_metrics = Tallies(trainer, holders), metrics.forget_after(trainer)
+        self._written = Written(holders, everything.open_files)
 
         def undo_steps() -> None:
             everything.restore()
+            self._written.take_back()
             forget_metrics()
             self._batches.reset()
 
@@ -87,11 +96,16 @@ class Evaluation:
             raise _Incomplete
         self._batches.begin_pass()
 
+    def _step(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        with self._written.watching():
+            stock(*arguments, **keywords)
+
     def _end_loader(self, stock: Callable[[], None]) -> None:
         assert self._own is not None
         streams.converge()
         collect.enter(collect.AfterPass(self._batches.samples, self._on_loss))
-        entry = self._rounds.agree("the end of a pass", bytes([self._own.have_changed()]))
+        keeps_own = self._own.have_changed() or (not self._gathers and self._written.has_any())
+        entry = self._rounds.agree("the end of a pass", bytes([keeps_own]))
         collect.weigh(self._rounds, entry.members, collect.Kind.TOTALS)
         if any(note[0] for note in entry.notes) and not self._has_split_data:
             self.is_never_shared = True  # also on one machine, which others may join

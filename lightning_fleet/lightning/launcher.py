@@ -96,7 +96,7 @@ class Call:
         evaluation = Evaluation(self._trainer, self._trainer._active_loop, self.batches)
         results = evaluation.run(stock)
         if evaluation.was_shared:
-            metrics.make_whole(self._trainer.lightning_module, self.rounds)
+            metrics.make_whole(self._trainer, self.rounds)
         return results
 
     def _announce_rank(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_fleet.lightning import tallies
 from lightning_fleet.pytorch import objects
 from lightning_fleet.seams import find, require
 from lightning_fleet.training.collect import Kind
@@ -102,15 +103,18 @@ def _merge_states(metric: Metric, rounds: Rounds) -> None:
         setattr(metric, name, reduction(merged) if reduction and len(merged) else merged)
 
 
-def make_whole(module: torch.nn.Module, rounds: Rounds) -> None:
+def _metrics_of(trainer: Any) -> dict[str, Metric]:
+    return {name: each for name, each in tallies.modules_of(trainer).items() if isinstance(each, Metric)}
+
+
+def make_whole(trainer: Any, rounds: Rounds) -> None:
     """For a script that computes a metric after the Trainer's call, when nothing merges it any more."""
-    used = {
-        name: each for name, each in module.named_modules() if isinstance(each, Metric) and _can_go_on(each)
-    }
+    used = {name: each for name, each in _metrics_of(trainer).items() if _can_go_on(each)}
     everyone = objects.gather(
-        rounds, "the metrics in use", [name for name, each in used.items() if each.update_count]
+        rounds, "the metrics in use", {name: each.update_count for name, each in used.items()}
     )
-    for name in sorted(set().union(*everyone)):
+    common = set(used).intersection(*everyone)
+    for name in sorted(name for name in common if any(theirs[name] for theirs in everyone)):
         lists = [state for state, value in used[name].metric_state.items() if isinstance(value, list)]
         _merge_states(used[name], rounds)
         for state in lists:  # concatenated by now, and an update appends to them
@@ -138,10 +142,7 @@ def forget_after(trainer: Any) -> Callable[[], None]:
 
     def metrics() -> list[Metric]:
         logged = [item for item in trainer._results.values() if item.is_tensor]
-        return [
-            *logged,
-            *(module for module in trainer.lightning_module.modules() if isinstance(module, Metric)),
-        ]
+        return [*logged, *_metrics_of(trainer).values()]
 
     def copied(states: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,9 +17,10 @@ from lightning_fleet.lightning import tallies
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.seams import wrap_method
 from lightning_fleet.lightning.tallies import Tallies
+from lightning_fleet.lightning.written import Written
 from lightning_fleet.pytorch import objects
 from lightning_fleet.pytorch.loader import batch_sampler_of, with_batches
-from lightning_fleet.pytorch.sharding import is_indexed
+from lightning_fleet.pytorch.sharding import has_length, is_indexed
 from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.script import is_framework
 
@@ -39,18 +41,34 @@ class Prediction:
     def run(self, stock: Callable[[], Any]) -> Any:
         with ExitStack() as self._undo:
             wrap_method(self._undo, self._loop, "_predict_step", self._step)
+            wrap_method(self._undo, self._loop, "setup_data", self._set_up_data)
             self._undo.callback(streams.converge)
             return stock()
+
+    def _set_up_data(self, stock: Callable[[], None]) -> None:
+        """`limit_predict_batches` counts global batches, as the other limits do."""
+        stock()
+        loop, limit, span = self._loop, self._trainer.limit_predict_batches, self._batches.division.span
+        if not limit or self._batches.has_split_data:
+            return
+        for number, loader in enumerate(loop._combined_loader.flattened):
+            whole = len(loader) if has_length(loader) else math.inf
+            if isinstance(limit, int):
+                loop.max_batches[number] = min(whole, limit * span)
+            elif whole < math.inf:
+                loop.max_batches[number] = min(whole, max(1, int(math.ceil(whole / span) * limit)) * span)
 
     def _step(self, stock: Callable[..., None], *arguments: Any) -> None:
         if (
             self._has_begun or self._batches.has_split_data
         ):  # the script has asked for each machine's own part
             return stock(*arguments)
-        self._has_begun, before = True, Tallies(self._trainer, tallies.owners(self._trainer))
-        with self._rounds.alone():
+        self._has_begun, holders = True, tallies.owners(self._trainer)
+        before = Tallies(self._trainer, holders)
+        written = Written(holders, before.open_files)
+        with self._rounds.alone(), written.watching():
             stock(*arguments)
-        may_share = self._only_returns() and not before.have_changed()
+        may_share = self._only_returns() and not (before.have_changed() or written.has_any())
         votes = self._rounds.exchange("how to predict", bytes([may_share]))
         if len(votes) > 1 and all(vote[0] for vote in votes):
             return self._share(stock)

@@ -38,6 +38,7 @@ _USED = (
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._data_fetcher",
+    "fit_loop.epoch_loop.val_loop._evaluation_step",
     "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "fit_loop.epoch_loop.val_loop._max_batches",
     "fit_loop.epoch_loop.val_loop._on_evaluation_end",
@@ -79,7 +80,7 @@ def check(trainer: Any) -> None:
     package = importlib.import_module(trainer.strategy.package)
     require(trainer, *_USED, *(seam.value for seam in Seam))
     require(package.LightningModule(), "_current_fx_name", "_trainer")
-    require(package, "utilities.exceptions._TunerExitException")
+    require(package, "utilities.exceptions._TunerExitException", "loops.fetchers._DataFetcher")
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, package.callbacks.ModelCheckpoint):
             require(callback, *UNSAVED)

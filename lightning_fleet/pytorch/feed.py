@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -39,7 +41,12 @@ class Feed(ABC):
         return list, ()
 
     def __iter__(self) -> Iterator[Any]:
-        return _Pass(self.batches())
+        # A hook that reads `trainer.val_dataloaders` wants all the data, and must not move the fleet's pass.
+        return _Pass(self.batches() if _is_the_trainer_fetching() else self.whole())
+
+    def whole(self) -> Iterator[Any]:
+        """A pass that this machine makes by itself."""
+        yield from self.original
 
     @abstractmethod
     def batches(self) -> Iterator[Any]: ...
@@ -79,6 +86,11 @@ class Feed(ABC):
     @abstractmethod
     def load_state(self, state: dict[str, Any], steps_done: int) -> None:
         """Make the next iteration go on from `state`, or start afresh if no step of the epoch is done."""
+
+
+def _is_the_trainer_fetching() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(module.endswith(".loops.fetchers") for module in modules)
 
 
 class _Pass(Iterator[Any]):

@@ -88,6 +88,14 @@ class SharedLoader(Feed):
             self.portions.append(portion)
             yield batch
 
+    def whole(self) -> Iterator[Any]:
+        """In global batches where it can be, so that there are as many as `len` says."""
+        loader, own = self.original, self._sampler
+        if self._is_plain:
+            size = own.batch_size * self.division.span
+            loader = with_batches(loader, BatchSampler(own.sampler, size, own.drop_last))
+        yield from loader
+
     def with_ends(self, skip: int) -> Iterator[tuple[Any, Portion, bool]]:
         ledger = self.dealer.ledger
         if ledger is None or not self._continues:

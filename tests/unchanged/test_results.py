@@ -1,10 +1,16 @@
 """Results are whole: every row once and in order, also when a machine is lost on the way."""
 
+import tempfile
+from array import array
+from collections import UserList
+from pathlib import Path
+
 import lightning as L
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_fleet import PeerError
@@ -38,9 +44,17 @@ class Echo(L.LightningModule):
 
 
 def predictions():
-    return trainer(strategy(), limit_predict_batches=12).predict(
-        Echo(), [DataLoader(ALL, 4), DataLoader(ALL, 7)]
-    )
+    return trainer(strategy()).predict(Echo(), [DataLoader(ALL, 4), DataLoader(ALL, 7)])
+
+
+def limited_predictions():
+    cases = [(2, ALL), (0.5, ALL), (7, ALL), (2, Streamed())]
+    return [
+        torch.cat(
+            trainer(strategy(), limit_predict_batches=limit).predict(Echo(), DataLoader(data, batch_size()))
+        )
+        for limit, data in cases
+    ]
 
 
 def predictions_of_a_stream():
@@ -139,6 +153,144 @@ def a_mean_that_is_logged_once_for_the_epoch():
     return fitting.callback_metrics["mean"]
 
 
+def run_test(module, **options):
+    trainer(strategy(), **options).test(module, DataLoader(ALL, batch_size()), verbose=False)
+    return module
+
+
+def tallies_in_other_places():
+    class Keeping(L.LightningModule):
+        def __init__(self, rows):
+            super().__init__()
+            self.rows = rows
+
+        def test_step(self, batch):
+            self.rows.extend(batch.tolist())
+
+    class GathersElsewhere(Keeping):
+        def validation_step(self, batch):
+            self.all_gather(batch)
+
+        def on_test_epoch_end(self):
+            self.log("one", 1.0, sync_dist=self.trainer.world_size > 1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1 * self.trainer.world_size)
+
+    class OnTheClass(L.LightningModule):
+        rows = []  # noqa: RUF012
+
+        def test_step(self, batch):
+            self.rows.extend(batch.tolist())
+
+    class InAClosure(L.LightningModule):
+        def test_step(self, batch):
+            nonlocal count
+            count += len(batch)
+
+        def predict_step(self):
+            return assigned_later
+
+    count = 0
+    run_test(InAClosure())
+    assigned_later = [GathersElsewhere([]), OnTheClass(), Keeping(UserList()), Keeping(array("q"))]
+    return count, [list(run_test(module).rows) for module in assigned_later]
+
+
+def metrics_outside_the_module():
+    class Counting(L.Callback):
+        def __init__(self):
+            self.direct, self.nested = torchmetrics.SumMetric(), {"rows": [torchmetrics.SumMetric()]}
+
+        def on_test_batch_end(self, trainer, module, output, batch, number):
+            for metric in (self.direct, self.nested["rows"][0], module.plain["rows"]):
+                metric.update(float(len(batch)))
+
+        def on_test_epoch_end(self, trainer, module):
+            self.found = [self.direct.compute(), module.plain["rows"].compute()]
+
+    class Plain(L.LightningModule):
+        def __init__(self, keeps):
+            super().__init__()
+            self.plain, self.keeps, self.rows = {"rows": torchmetrics.SumMetric()}, keeps, []
+
+        def test_step(self, batch):
+            self.rows += [batch] * self.keeps
+
+    found = []
+    for keeps in (False, True):  # a ghost batch, and an evaluation that is done again
+        run_test(Plain(keeps), callbacks=[counting := Counting()])
+        found += [*counting.found, counting.nested["rows"][0].compute()]
+    return found
+
+
+def loaders_read_in_hooks():
+    class Peeking(Regression):
+        def on_train_start(self):
+            next(iter(self.trainer.train_dataloader))
+
+        def on_validation_start(self):
+            next(iter(self.trainer.val_dataloaders))
+
+        def validation_step(self, batch):
+            self.log("rows", float(len(batch[0])), reduce_fx="sum")
+
+        def on_train_epoch_end(self):
+            data = self.trainer.val_dataloaders
+            self.log("own loss", sum(self.loss(batch).item() for batch in data) / len(data))
+
+    fitting = trainer(strategy())
+    fitting.fit(Peeking(), loader(batch_size(), 24), loader(batch_size(), ROWS))
+    return dict(fitting.callback_metrics)
+
+
+def files_written_in_steps():
+    class Writing(L.LightningModule):
+        def __init__(self, write):
+            super().__init__()
+            self.write = write
+
+        def test_step(self, batch):
+            self.write(batch)
+
+        def predict_step(self, batch):
+            self.write(batch)
+            return batch
+
+    def append(batch):
+        with (folder / "rows").open("a") as file:
+            print(*batch.tolist(), file=file)
+
+    def save(batch):
+        torch.save(batch, folder / f"{len(list(folder.glob('*.pt'))):02}.pt")
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "rows").write_text("-1\n")
+        run_test(Writing(append))
+        trainer(strategy()).predict(Writing(append), DataLoader(ALL, batch_size()))
+        module = Writing(lambda batch: print(*batch.tolist(), file=module.file))
+        with (folder / "rows").open("a") as module.file:
+            run_test(module)
+        run_test(Writing(save))
+        saved = torch.cat([torch.load(path) for path in sorted(folder.glob("*.pt"))])
+        return [*map(int, (folder / "rows").read_text().split()), *saved.tolist()]
+
+
+def steps_that_leave_no_results_stay_shared():
+    class Scratching(L.LightningModule):
+        def test_step(self, batch):
+            with tempfile.NamedTemporaryFile() as file:
+                torch.save(batch, file.name + ".pt")
+                Path(file.name + ".pt").unlink()
+            self.log("steps", 1.0, reduce_fx="sum", on_step=True, on_epoch=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        testing = trainer(strategy(), logger=CSVLogger(folder, flush_logs_every_n_steps=1))
+        testing.test(Scratching(), DataLoader(ALL, batch_size()), verbose=False)
+    return testing.test_loop.batch_progress.total.completed
+
+
 def test_the_trainer_gives_one_machines_results():
     found = assert_as_on_one_machine(
         predictions,
@@ -149,8 +301,19 @@ def test_the_trainer_gives_one_machines_results():
         tallies_that_are_gathered,
         metrics_computed_after_the_call,
         a_mean_that_is_logged_once_for_the_epoch,
+        limited_predictions,
+        tallies_in_other_places,
+        metrics_outside_the_module,
+        loaders_read_in_hooks,
+        files_written_in_steps,
+        steps_that_leave_no_results_stay_shared,
         env=UNEQUAL,
     )
+    assert [len(rows) for rows in found["limited_predictions"]] == [24, 36, ROWS, 24]
+    assert found["tallies_in_other_places"] == (ROWS, [ALL] * 4)
+    assert found["metrics_outside_the_module"] == [ROWS] * 6
+    assert found["loaders_read_in_hooks"]["rows"] == ROWS
+    assert found["files_written_in_steps"] == [-1, *ALL * 4]
     assert torch.cat(found["predictions"][1]).tolist() == ALL
     assert found["tallies_that_are_gathered"][1] == ROWS
 
