@@ -7,24 +7,19 @@ step each machine's loss is a mean over its own tokens, and the fleet weighs the
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch import cross_entropy, objects
 from lightning_fleet.pytorch.loop import TorchLoop
 from lightning_fleet.seams import find, replaced
 from lightning_fleet.training import collect
 
 Stock = Callable[..., Any]
-_IGNORED_LABEL = -100
-_stock_cross_entropy = functional.cross_entropy
-_class_weights: list[Tensor] = []  # their total in each weighted mean of an evaluation step
 
 
 @contextlib.contextmanager
@@ -77,18 +72,18 @@ def training_losses(trainer: Any, loop: TorchLoop) -> Iterator[None]:
 @contextlib.contextmanager
 def evaluation_losses(trainer: Any, loop: TorchLoop) -> Iterator[None]:
     def prediction_step(stock: Stock, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        _class_weights.clear()
-        with _own_tokens(trainer), _noting_class_weights():
+        with _own_tokens(trainer), cross_entropy.noting_means() as means:
             tokens = find(trainer, "_get_num_items_in_batch")([inputs], trainer.args.device)
             loss, *rest = stock(model, inputs, *arguments, **keywords)
-        if len(_class_weights) == 1:
-            tokens = _class_weights[0]
+            weighted = [mean.divisor for mean in means if mean.has_class_weights]
+        if len(weighted) == 1:
+            tokens = weighted[0]
         elif (
             tokens is None
             and isinstance(labels := inputs.get("labels"), Tensor)
             and not labels.is_floating_point()
         ):
-            tokens = labels.ne(_IGNORED_LABEL).sum()
+            tokens = labels.ne(cross_entropy.IGNORED_LABEL).sum()
         if loss is not None and tokens is not None:
             is_ghost = loop.portion is not None and loop.portion.is_ghost
             everyone = objects.gather(
@@ -99,23 +94,6 @@ def evaluation_losses(trainer: Any, loop: TorchLoop) -> Iterator[None]:
 
     with _around(trainer, "prediction_step", prediction_step), replaced(loop, "keeps_last_batches", True):
         yield
-
-
-def _noting_class_weights() -> contextlib.AbstractContextManager[None]:
-    """An evaluation has no graph to read them off. A function that the script has put there stays."""
-    is_stock = functional.cross_entropy is _stock_cross_entropy
-    return replaced(functional, "cross_entropy", _cross_entropy) if is_stock else contextlib.nullcontext()
-
-
-def _cross_entropy(*arguments: Any, **keywords: Any) -> Tensor:
-    loss = _stock_cross_entropy(*arguments, **keywords)
-    if not torch.compiler.is_compiling():
-        given = inspect.signature(_stock_cross_entropy).bind(*arguments, **keywords).arguments
-        weight, labels = given.get("weight"), given["target"]
-        if weight is not None and given.get("reduction", "mean") == "mean" and not labels.is_floating_point():
-            counted = labels[labels != given.get("ignore_index", _IGNORED_LABEL)]
-            _class_weights.append(weight[counted.long()].sum())
-    return loss
 
 
 def _own_tokens(trainer: Any) -> contextlib.AbstractContextManager[None]:

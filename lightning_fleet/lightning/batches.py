@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from lightning_fleet.errors import UnsupportedError
-from lightning_fleet.lightning import metrics, tallies
+from lightning_fleet.lightning import logged_losses, metrics, tallies
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.net import PeerId
 from lightning_fleet.pytorch.feed import Feed
@@ -27,6 +27,7 @@ class Batches:
         self.division = division
         self.step = collect.Step(division, Portion)
         self.samples = Counter[PeerId]()  # of each member, in the evaluation under way
+        self._losses: logged_losses.Parts = {}  # that it has logged
         self.records: dict[tuple[str, int], DataRecord] = {}  # by stage, and place among its loaders
         self.has_split_data = False  # to predict on
         self._trainer = trainer
@@ -70,8 +71,12 @@ class Batches:
 
     def begin_pass(self) -> None:
         """Of an evaluation."""
-        self.samples, self._steps = Counter(), 0
+        self.samples, self._losses, self._steps = Counter(), {}, 0
         self.diverge()
+
+    def noting_losses(self) -> AbstractContextManager[None]:
+        """For a step of an evaluation."""
+        return logged_losses.noting(self._trainer._results, self._steps, self._losses)
 
     def diverge(self, step: int | None = None) -> None:
         """Before a batch is loaded, for its augmentation and its noise."""
@@ -130,6 +135,8 @@ class Batches:
         if self._trainer.training:
             self._trained_on += self.portion.count
         else:
+            if self.portion.is_ghost:
+                logged_losses.forget(self._losses, self._steps)
             self.samples.update(self.portion.counts)
             self._steps += 1
             self.diverge()
@@ -152,7 +159,7 @@ class Batches:
     def _merge_logged(self) -> None:
         rounds = self.division.rounds
         samples = self._trained_on if self._trainer.training else self.samples[rounds.me]
-        metrics.merge_logged(self._trainer, rounds, samples)
+        metrics.merge_logged(self._trainer, rounds, samples, self._losses)
 
     def _ledgers(self) -> list[Ledger]:
         return [feed.dealer.ledger for feed in self.training_feeds if feed.dealer and feed.dealer.ledger]

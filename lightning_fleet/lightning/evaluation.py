@@ -97,7 +97,7 @@ class Evaluation:
         self._batches.begin_pass()
 
     def _step(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        with self._written.watching():
+        with self._written.watching(), self._batches.noting_losses():
             stock(*arguments, **keywords)
 
     def _end_loader(self, stock: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_fleet.lightning import tallies
+from lightning_fleet.lightning import logged_losses, tallies
 from lightning_fleet.pytorch import objects
 from lightning_fleet.seams import find, require
 from lightning_fleet.training.collect import Kind
@@ -22,22 +22,24 @@ from lightning_fleet.training.rounds import Rounds
 _whole: WeakValueDictionary[int, Metric] = WeakValueDictionary()
 
 
-def merge_logged(trainer: Any, rounds: Rounds, samples: int) -> None:
+def merge_logged(trainer: Any, rounds: Rounds, samples: int, losses: logged_losses.Parts) -> None:
     """Give the epoch's `self.log` values their fleet-wide result, with `sync_dist` or without.
 
     They are matched by name, so a machine that joined late need not have logged them all. Otherwise a
     scheduler that watches an unsynchronised loss would set different rates on different machines.
     """
     items = {key: item for key, item in trainer._results.valid_items() if _is_mergeable(item, trainer)}
-    mine = {key: _total_and_count(item, samples) for key, item in items.items()}
+    mine = {key: (*_total_and_count(item, samples), losses.get(key, [])) for key, item in items.items()}
     everyone = objects.gather_results(rounds, "the epoch's metrics", mine, Kind.TOTALS)
     for key, item in items.items():
-        totals, counts = zip(
+        totals, counts, parts = zip(
             *([theirs[key] for theirs in everyone if key in theirs] or [mine[key]]), strict=True
         )
         values = torch.stack(totals)
         if not item.meta.is_mean_reduction:
             merged = item.meta.reduce_fx(values)
+        elif (loss := logged_losses.mean([part for each in parts for part in each], sum(counts))) is not None:
+            merged = values.new_tensor(loss)
         elif _is_of_batches(item):
             merged = values.sum() / sum(counts)
         else:  # from the first, so that a value on which all agree stays exactly that

@@ -153,6 +153,17 @@ def a_mean_that_is_logged_once_for_the_epoch():
     return fitting.callback_metrics["mean"]
 
 
+def logged_losses_with_class_weights_or_ignored_labels():
+    class Classifying(Regression):
+        def test_step(self, batch):
+            logits, labels, weights = self.net(batch[0]), batch[2], torch.arange(1.0, 97)
+            self.log("weighted", torch.nn.CrossEntropyLoss(weights)(logits, labels))
+            few = labels.masked_fill(labels % 12 > 2, -100)  # some shares have none
+            self.log("ignoring", torch.nn.functional.cross_entropy(logits, few).item(), sync_dist=True)
+
+    return trainer(strategy()).test(Classifying(), loader(batch_size(), 49), verbose=False)
+
+
 def run_test(module, **options):
     trainer(strategy(), **options).test(module, DataLoader(ALL, batch_size()), verbose=False)
     return module
@@ -301,6 +312,7 @@ def test_the_trainer_gives_one_machines_results():
         tallies_that_are_gathered,
         metrics_computed_after_the_call,
         a_mean_that_is_logged_once_for_the_epoch,
+        logged_losses_with_class_weights_or_ignored_labels,
         limited_predictions,
         tallies_in_other_places,
         metrics_outside_the_module,
