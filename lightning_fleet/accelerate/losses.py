@@ -18,6 +18,7 @@ from lightning_fleet.pytorch import cross_entropy, objects
 from lightning_fleet.pytorch.loop import TorchLoop
 from lightning_fleet.seams import find, replaced
 from lightning_fleet.training import collect
+from lightning_fleet.training.weighing import weighted_mean
 
 Stock = Callable[..., Any]
 
@@ -53,7 +54,7 @@ def training_losses(trainer: Any, loop: TorchLoop) -> Iterator[None]:
         if unlogged and (trainer.control.should_log or trainer.control.should_training_stop):
             own = [(float(loss), weight) for loss, weight in unlogged]
             everyone = objects.gather(loop.rounds, "the losses to log", own)
-            total = sum(_mean(batch) for batch in zip(*everyone, strict=True))
+            total = sum(weighted_mean(batch) for batch in zip(*everyone, strict=True))
             if math.isfinite(total):  # otherwise the Trainer's own filter has a better figure
                 since_last_log.fill_(total)
             if trainer.control.should_log:
@@ -89,7 +90,7 @@ def evaluation_losses(trainer: Any, loop: TorchLoop) -> Iterator[None]:
             everyone = objects.gather(
                 loop.rounds, "a batch's loss", (float(loss), 0.0 if is_ghost else float(tokens))
             )
-            loss = torch.full_like(loss, _mean(everyone))
+            loss = torch.full_like(loss, weighted_mean(everyone))
         return loss, *rest
 
     with _around(trainer, "prediction_step", prediction_step), replaced(loop, "keeps_last_batches", True):
@@ -104,10 +105,3 @@ def _around(trainer: Any, name: str, around: Stock) -> contextlib.AbstractContex
     """On the instance, so that it goes around a subclass's method too."""
     stock = find(trainer, name)
     return replaced(trainer, name, lambda *arguments, **keywords: around(stock, *arguments, **keywords))
-
-
-def _mean(losses: Any) -> float:
-    counted = [(loss, weight) for loss, weight in losses if weight]
-    return float(
-        sum(loss * weight for loss, weight in counted) / (sum(weight for _, weight in counted) or math.nan)
-    )

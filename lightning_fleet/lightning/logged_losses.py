@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_fleet.pytorch import cross_entropy
 from lightning_fleet.seams import find, replaced
+from lightning_fleet.training.weighing import weighted_mean
 
 Part = tuple[int, float, float, int]  # the step, this machine's loss, its divisor, and its batch size
 Parts = dict[str, list[Part]]  # by the key of the logged value
@@ -54,5 +55,4 @@ def mean(parts: Sequence[Part], samples: int) -> float | None:
 
 
 def _loss_of(parts: Sequence[Part]) -> float:
-    total = sum(loss * divisor for _, loss, divisor, _ in parts if divisor)
-    return total / (sum(divisor for _, _, divisor, _ in parts) or math.nan)
+    return weighted_mean((loss, divisor) for _, loss, divisor, _ in parts)

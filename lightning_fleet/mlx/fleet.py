@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +23,7 @@ from lightning_fleet.training import collect, script
 from lightning_fleet.training.folders import newest_copy
 from lightning_fleet.training.loop import Loop, join
 from lightning_fleet.training.transfer import decode, encode
+from lightning_fleet.training.weighing import weighted_mean
 
 
 class MLXFleet:
@@ -104,11 +104,9 @@ class MLXFleet:
         given = [
             (*decode(part.data, tuple[float, float | None]), part.weight) for part in parts if part.weight
         ]
-        pairs = [
-            (theirs, samples if named is None else named) for theirs, named, samples in given if named != 0
-        ]
-        total = sum(each for _, each in pairs)
-        return sum(value * each for value, each in pairs) / total if total else math.nan
+        return weighted_mean(
+            (theirs, samples if named is None else named) for theirs, named, samples in given
+        )
 
     def align(self) -> None:
         """Make the model the same on every machine, as before saving it in mid-pass. All must call it."""

@@ -94,7 +94,6 @@ class _Reader:
         self.length: int | None = length
         self._data = data
         self._compared = data_check.spread_keys(length, data_check.COMPARED_SAMPLES)
-        self._surveyed = data_check.spread_keys(length, data_check.SURVEYED_SAMPLES)
 
     def first(self) -> list[Sample]:
         return list(map(self._sample, self._compared))
@@ -103,7 +102,7 @@ class _Reader:
         return (self.first() for _ in range(data_check.READINGS))
 
     def survey(self) -> Iterator[Sample]:
-        return map(self._sample, self._surveyed)
+        return map(self._sample, data_check.spread_keys(len(self._data[0]), data_check.SURVEYED_SAMPLES))
 
     def name(self, position: int) -> str:
         return f"row {self._compared[position]} of data"

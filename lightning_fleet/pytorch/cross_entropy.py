@@ -15,6 +15,7 @@ from lightning_fleet.seams import replaced
 
 IGNORED_LABEL = -100
 _stock = functional.cross_entropy
+_SIGNATURE = inspect.signature(_stock)
 
 
 class Mean(NamedTuple):
@@ -40,7 +41,7 @@ def noting_means() -> Iterator[list[Mean]]:
 def _noting(*arguments: Any, **keywords: Any) -> Tensor:
     loss = _stock(*arguments, **keywords)
     if not torch.compiler.is_compiling():
-        given = inspect.signature(_stock).bind(*arguments, **keywords).arguments
+        given = _SIGNATURE.bind(*arguments, **keywords).arguments
         weight, labels = given.get("weight"), given["target"]
         if given.get("reduction", "mean") == "mean" and not labels.is_floating_point():
             is_counted = labels != given.get("ignore_index", IGNORED_LABEL)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -26,15 +25,12 @@ from lightning_fleet.pytorch.replica import scale_of
 from lightning_fleet.seams import patch
 from lightning_fleet.settings import Settings
 from lightning_fleet.training import collect
-from lightning_fleet.training.division import Portion
 from lightning_fleet.training.loop import Loop
 from lightning_fleet.training.planner import Limits
 from lightning_fleet.training.randomness import streams
 from lightning_fleet.training.rounds import Rounds
 
 T = TypeVar("T")
-_LAST_OPERATIONS = 200
-_MEAN = 1  # torch's number for that `reduction`
 _prepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _newest: list[TorchLoop] = []  # the last to get a model; held, so that it lasts equally long on all machines
 
@@ -120,7 +116,7 @@ class TorchLoop(Loop):
         self._take_back()
         self.capacity.after_forward(self.portion.count if self.portion else 0)
         self.learner.pilot.capacity = self.capacity.samples
-        if self.weight is not None and self._has_own_count(loss):
+        if self.weight is not None and loss_form.has_own_count(loss):
             self.weight = None  # the Trainer counted tokens, and the loss took no notice
         read_loss = functools.partial(loss_form.read, loss)
         factor = self.begin_backward(
@@ -175,14 +171,6 @@ class TorchLoop(Loop):
         if in_training_mode:
             models = [each for each in models if any(part.training for part in each.modules())]
         return {id(tensor) for each in models for tensor in each.parameters()}
-
-    def _has_own_count(self, loss: Tensor) -> bool:
-        """Whether it is one `cross_entropy` mean. By shape alone, since all machines must answer alike."""
-        nodes = itertools.islice(backward.nodes_of(loss), _LAST_OPERATIONS)
-        means = [node for node in nodes if getattr(node, "_saved_reduction", None) == _MEAN]
-        if len(means) != 1:
-            return False
-        return loss_form.read(loss, 1, collect.Step(self.division, Portion), 1).count is not None
 
     def _take_back(self) -> None:
         """Scripts also restart merely to free memory, and then train on with what they had."""

@@ -41,7 +41,7 @@ def read(loss: Tensor, samples: int, step: Step, machines: int) -> LossForm:
     penalties: list[Any] = []
     form = _form(loss.grad_fn, samples, penalties, _DEPTH) if samples else None
     if isinstance(form, float):
-        return LossForm(count=form) if 0 <= form < math.inf else LossForm()
+        return LossForm(count=form) if _is_a_count(form) else LossForm()
     if form is not _Total.OF_LOSSES or step.has_gathered_rows:  # each machine may have the whole sum
         return LossForm()
     share = step.share
@@ -49,6 +49,17 @@ def read(loss: Tensor, samples: int, step: Step, machines: int) -> LossForm:
         if "share" not in node.metadata:
             node.metadata["share"] = node.register_prehook(lambda gradients: (gradients[0] * share,))
     return LossForm(summed_with=1.0)
+
+
+def has_own_count(loss: Tensor) -> bool:
+    """Whether it is one `cross_entropy` mean. By shape alone, since all machines must answer alike."""
+    nodes = itertools.islice(nodes_of(loss), _LAST_OPERATIONS)
+    means = sum(getattr(node, "_saved_reduction", None) == _MEAN for node in nodes)
+    return means == 1 and _is_a_count(_form(loss.grad_fn, 1, [], _DEPTH))
+
+
+def _is_a_count(form: _Form) -> bool:
+    return isinstance(form, float) and 0 <= form < math.inf
 
 
 def _form(node: Any, samples: int, penalties: list[Any], depth: int) -> _Form:

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from lightning_fleet.pytorch import objects
+from lightning_fleet.pytorch.randomness import as_tensor, from_tensors, to_tensors
 from lightning_fleet.training.dealer import Order
 from lightning_fleet.training.randomness import State, streams
 from lightning_fleet.training.rounds import Rounds
@@ -58,14 +59,14 @@ class SamplerOrder:
             start = {} if is_short else self._start
         state = {
             "length": self._length,
-            "draw": {name: _as_tensor(each) for name, each in start.items()},
+            "draw": to_tensors(start),
         }
         is_whole = not start or (live and not is_standard(self._sampler))
         return state | ({"order": _compact(order[0]), "bounds": _compact(order[1])} if is_whole else {})
 
     def restore(self, state: dict[str, Any], cut: Cut) -> Order | None:
         """None if the state is not of this data."""
-        self._start = {name: each.numpy().tobytes() for name, each in state.get("draw", {}).items()}
+        self._start = from_tensors(state.get("draw", {}))
         self.worker_seed = _draw_seed(None)
         if "order" in state:
             return _expand(state["order"]), _expand(state["bounds"])
@@ -87,7 +88,7 @@ class SamplerOrder:
         """Every machine runs the sampler, so that whichever leads next goes on with the same series."""
         for name, generator in self._generators().items():
             if name in self._start:
-                generator.set_state(_as_tensor(self._start[name]))
+                generator.set_state(as_tensor(self._start[name]))
         self.worker_seed = _draw_seed(self._loader.generator)  # first, as one machine's DataLoader does
         if type(self._sampler) is BatchSampler:
             order = cut(_packed(self._sampler.sampler))
@@ -118,10 +119,6 @@ def _packed(sampler: Iterable[Any]) -> Sequence[Any]:
         return array("q", keys)
     except (TypeError, OverflowError):
         return list(keys)
-
-
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _compact(keys: Sequence[Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lightning_fleet.training.randomness import streams
+from lightning_fleet.training.randomness import State, streams
 
 
 class _TorchGenerator:
@@ -17,7 +17,7 @@ class _TorchGenerator:
         return bytes(state.numpy().tobytes())
 
     def set_state(self, state: bytes) -> None:
-        tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        tensor = as_tensor(state)
         if self._module:
             self._module.set_rng_state(tensor, self._device)
         else:
@@ -32,3 +32,16 @@ def add_generators(device: torch.device | None = None) -> None:
     streams.generators.setdefault("torch", _TorchGenerator(torch.device("cpu")))
     if device is not None and device.type != "cpu" and torch.get_device_module(device).is_available():
         streams.generators[f"torch.{device.type}"] = _TorchGenerator(device)
+
+
+def as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def to_tensors(state: State) -> dict[str, torch.Tensor]:
+    """As checkpoints hold it."""
+    return {name: as_tensor(each) for name, each in state.items()}
+
+
+def from_tensors(saved: dict[str, torch.Tensor]) -> State:
+    return {name: each.numpy().tobytes() for name, each in saved.items()}

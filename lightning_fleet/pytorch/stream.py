@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from msgspec import Struct
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -23,6 +22,7 @@ from lightning_fleet.pytorch.batch import can_be_joined, count_samples, joined
 from lightning_fleet.pytorch.feed import Feed
 from lightning_fleet.pytorch.loader import has_distributed_sampler
 from lightning_fleet.pytorch.order import is_standard
+from lightning_fleet.pytorch.randomness import from_tensors, to_tensors
 from lightning_fleet.pytorch.reading import (
     StreamReader,
     as_array,
@@ -75,7 +75,7 @@ class Stream(Feed):
         self._strides, self._has_ended = list(resume.get("strides", [])), False
         if "is_common" in resume:
             self.is_split, self._is_known = not resume["is_common"], resume.get("is_known", True)
-        self._start = {name: each.numpy().tobytes() for name, each in resume.get("draw", {}).items()}
+        self._start = from_tensors(resume.get("draw", {}))
         is_in_doubt = not (self._is_known or resume) and can_be_read_again(self.loader)
         if is_in_doubt and seeds_workers_by_rank(self.loader):
             self._find_out()  # now, since only the workers of a common stream must be seeded alike
@@ -125,10 +125,11 @@ class Stream(Feed):
         return not self._has_ended
 
     def state(self, *, live: bool) -> dict[str, Any]:
-        draw = {
-            name: torch.frombuffer(bytearray(each), dtype=torch.uint8) for name, each in self._start.items()
+        state = {
+            "strides": list(self._strides),
+            "is_common": not self.is_split,
+            "draw": to_tensors(self._start),
         }
-        state = {"strides": list(self._strides), "is_common": not self.is_split, "draw": draw}
         return state | (
             {"agreed_ahead": len(self.portions), "spare": self._spare, "is_known": self._is_known}
             if live

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_fleet.training.division import Portion
@@ -84,6 +84,14 @@ class Weigher:
         total = sum(samples for _, samples in weights)
         units = [weight * total / samples for weight, samples in weights if weight and samples]
         self.unit = max(units, default=self.unit)
+
+
+def weighted_mean(pairs: Iterable[tuple[float, float]]) -> float:
+    """Of values and their weights. One of no weight is left out, as it may be NaN."""
+    counted = [(value, weight) for value, weight in pairs if weight]
+    return sum(value * weight for value, weight in counted) / (
+        sum(weight for _, weight in counted) or math.nan
+    )
 
 
 def multiplier(portion: Portion, form: LossForm) -> float:
