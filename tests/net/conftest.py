@@ -27,6 +27,18 @@ def node(invitation, monkeypatch):  # The meshes must close before any patch is 
 
 
 @pytest.fixture
+def on(lab, invitation, monkeypatch):
+    """Starts meshes on the hosts of the module's `lab`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(host, interfaces="", **settings):
+            with host.entered():
+                return stack.enter_context(Node(invitation, interfaces=interfaces, **settings))
+
+        yield start
+
+
+@pytest.fixture
 def pair(node):
     a, b = node(name="a"), node(name="b")
     a.wait_for(b)

@@ -1,6 +1,5 @@
 """An IPv6-only network, on which every Mac has the same IPv4 address: that of its own translator."""
 
-import contextlib
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_fleet.net import beacon, mdns
 from lightning_fleet.testing import Lab, run_fleet
-from tests.net.parts import Node, numbered, until_linked
+from tests.net.parts import numbered, until_linked
 
 pytestmark = [
     pytest.mark.lab,
@@ -32,17 +31,6 @@ def lab():
         for number, host in enumerate(lab.hosts[:2], 1):
             take_ipv4_away(host, number)
         yield lab
-
-
-@pytest.fixture
-def on(lab, invitation, monkeypatch):
-    with contextlib.ExitStack() as stack:
-
-        def start(host, interfaces="", **settings):
-            with host.entered():
-                return stack.enter_context(Node(invitation, interfaces=interfaces, **settings))
-
-        yield start
 
 
 @pytest.mark.parametrize("interfaces", ["", "eth0"], ids=["any interface", "named interface"])

@@ -11,7 +11,7 @@ from zeroconf import ServiceBrowser, Zeroconf
 
 from lightning_fleet.net import beacon, mdns
 from lightning_fleet.testing import Lab
-from tests.net.parts import Node, numbered, until, until_linked
+from tests.net.parts import numbered, until, until_linked
 
 pytestmark = pytest.mark.lab
 
@@ -20,17 +20,6 @@ pytestmark = pytest.mark.lab
 def lab():
     with Lab(3) as lab:
         yield lab
-
-
-@pytest.fixture
-def on(lab, invitation, monkeypatch):
-    with contextlib.ExitStack() as stack:
-
-        def start(host, interfaces="", **settings):
-            with host.entered():
-                return stack.enter_context(Node(invitation, interfaces=interfaces, **settings))
-
-        yield start
 
 
 @pytest.fixture
