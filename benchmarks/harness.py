@@ -7,11 +7,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from testbed import Lab, run_fleet
@@ -59,10 +62,13 @@ class Run:
 
 
 class Recorder(L.Callback):
-    """Keeps copies of the weights and evaluates them afterwards, so that evaluation disturbs no timing."""
+    """Keeps copies of the weights and evaluates them afterwards, so that evaluation disturbs no timing.
+
+    Under DiLoCo it evaluates the mean of the machines' copies, which is what a save at that step would hold.
+    """
 
     def __init__(self, keep: Callable[[int], bool] = lambda step: False) -> None:
-        self.run, self.weights, self._keep, self.began = Run(), {}, keep, 0.0
+        self.run, self._weights, self._keep, self.began = Run(), {}, keep, 0.0
 
     def on_train_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         self.began = self.began or time.perf_counter()
@@ -72,21 +78,36 @@ class Recorder(L.Callback):
         self.run.times.append(time.perf_counter() - self.began)
         manager = getattr(getattr(getattr(trainer.strategy, "call", None), "fit", None), "manager", None)
         self.run.plan = str(manager.plan) if manager else ""
-        if trainer.is_global_zero and self._keep(trainer.global_step):
-            self.weights[trainer.global_step] = {
-                name: each.clone() for name, each in module.state_dict().items()
-            }
+        if self._keep(trainer.global_step):
+            self._weights[trainer.global_step] = _copy(module)
 
     def evaluate(self, module: Any, loss: Callable[[Any], float]) -> Run:
-        """The last point is the model that `fit` returned."""
-        if module.trainer.is_global_zero:
-            self.weights[len(self.run.times)] = {
-                name: each.clone() for name, each in module.state_dict().items()
-            }
-        for step, weights in sorted(self.weights.items()):
-            module.load_state_dict(weights)
+        """On every machine. Rank 0 gets the curve, whose last point is the model that `fit` returned."""
+        trainer, parent = module.trainer, Path.cwd().parent  # beside which the other machines work
+        if trainer.world_size > 1:
+            torch.save(self._weights, "weights.pt")
+            trainer.strategy.barrier()
+        if not trainer.is_global_zero:
+            return self.run
+        everyone = [
+            self._weights,
+            *map(torch.load, set(parent.glob("*/weights.pt")) - {Path("weights.pt").resolve()}),
+        ]
+        copies = {step: [each[step] for each in everyone if step in each] for step in self._weights}
+        for step, machines in sorted((copies | {len(self.run.times): [_copy(module)]}).items()):
+            for name, tensor in _tensors(module):
+                tensor.data.copy_(sum(each[name] for each in machines) / len(machines))
             self.run.curve.append((step, loss(module.eval())))
         return self.run
+
+
+def _tensors(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    """Not by `state_dict`, which would stop the fleet to make its model whole."""
+    return chain(module.named_parameters(), module.named_buffers())
+
+
+def _copy(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: each.detach().clone() for name, each in _tensors(module)}
 
 
 class HookedDDP(DDPStrategy):

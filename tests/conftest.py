@@ -30,6 +30,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("MACFLEET_")]:
         del os.environ[name]
     os.environ["MACFLEET_INTERFACES"] = "loopback"
+    os.environ["MACFLEET_SOLO"] = "off"  # pooling never pays for our small models; tests of that turn it on
     os.environ["HF_HUB_OFFLINE"] = "1"  # tests/models.py downloads what is needed
     os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, on cores that other tests need
 

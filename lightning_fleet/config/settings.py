@@ -51,6 +51,7 @@ class Settings:
     topk_ratio: float = 20.0
     sync_every: int | Literal["auto"] | None = None
     balance: bool = True
+    solo: bool = True
     shares: tuple[float, ...] = ()
     split_batches: bool = False
     lead: bool | None = None
@@ -247,6 +248,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "topk_ratio": lambda value: number(_bare(value).lower().removesuffix("x"), 2, 10_000),
     "sync_every": _sync_every,
     "balance": switch,
+    "solo": switch,
     "shares": _shares,
     "split_batches": switch,
     "lead": switch,

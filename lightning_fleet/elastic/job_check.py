@@ -10,7 +10,7 @@ from lightning_fleet.net import PeerId
 from lightning_fleet.utils.terminal import printable
 
 Job = dict[str, str]
-SHARED_SETTINGS = ("compression", "topk_ratio", "sync_every", "balance", "shares", "split_batches")
+SHARED_SETTINGS = ("compression", "topk_ratio", "sync_every", "balance", "solo", "shares", "split_batches")
 _SHOWN = 3
 
 

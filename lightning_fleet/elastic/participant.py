@@ -13,6 +13,7 @@ from lightning_fleet.elastic.history import History
 from lightning_fleet.elastic.messaging import converse
 from lightning_fleet.elastic.recovery import Event, Fallback, State, first_state, next_state
 from lightning_fleet.elastic.state_transfer import OWN_LOOP, Donor, Follower, Request
+from lightning_fleet.elastic.suspension import sit_out
 from lightning_fleet.errors import PeerError, QuorumError, RendezvousError
 from lightning_fleet.membership import Entry, Fleet, Journal, Position, View, ViewEnded
 from lightning_fleet.membership.journal import NoQuorum
@@ -104,11 +105,21 @@ class Participant:
         self.journal, self._follower = Journal(follower.electorate, follower.position), follower
         self._fire(Event.STREAM_OPENED)
 
-    def suspend(self) -> None:
+    def suspend(self, seconds: float) -> None:
+        """Sit out for so long, or until a recall, and then fall back.
+
+        It returns if the others are gone first. The loop is still where it was, and takes the job over.
+        """
         if self._state is State.REPLAYING:  # the members are acting on reports from before we were lost
             self._follower.close()
         self._ahead = None
         self._stand_by(Event.SUSPENDED)
+        if sit_out(self.fleet, seconds, self.journal.position.rounds):
+            self._fall_back()
+            return
+        log.warning("The machines that trained on are gone. Going on from where this one was suspended.")
+        self.fleet.get_ready()
+        self._fire(Event.DESERTED)
 
     def strand(self, error: BaseException) -> None:
         """This machine cannot go on. A script's own loop has no frame of ours in which to save later."""
@@ -179,6 +190,7 @@ class Participant:
             if fleet.me in decision.stale:
                 log.warning(f"{fleet.names(decision.members)} trained on without this machine.")
                 self._stand_by(Event.SUPERSEDED)
+                self._fall_back()
                 return None
             if self.fallback is Fallback.REPLAY:
                 missing, settled = set(before) - set(decision.members), fleet.ended().union(decision.members)
@@ -196,6 +208,8 @@ class Participant:
         self.donor.release()
         self.fleet.stand_by()
         self._fire(event)
+
+    def _fall_back(self) -> None:
         if self.fallback is Fallback.SNAPSHOT:
             raise Superseded
         if self.fallback is Fallback.REPLAY:

@@ -24,7 +24,8 @@ class Event(Enum):
     VIEW_ENDED = "the members change"
     VIEW_OPENED = "a view with a quorum has come to one position"
     SUPERSEDED = "the view goes on with another history"
-    SUSPENDED = "the tuner finds this machine too slow"
+    SUSPENDED = "the tuner finds that the job is faster without this machine"
+    DESERTED = "all who trained on have gone, while this machine sat out"
     STREAM_OPENED = "a donor has sent a starting point"
     STREAM_ENDED = "the donor has let it go, or is lost"
     CLOSED = "the script ends or fails"
@@ -36,6 +37,7 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     (State.RECONFIGURING, Event.VIEW_OPENED): State.MEMBER,
     (State.RECONFIGURING, Event.SUPERSEDED): State.STANDBY,
     (State.STANDBY, Event.STREAM_OPENED): State.REPLAYING,
+    (State.STANDBY, Event.DESERTED): State.RECONFIGURING,
     (State.REPLAYING, Event.STREAM_ENDED): State.RECONFIGURING,
     (State.REPLAYING, Event.SUSPENDED): State.STANDBY,
     **{(state, Event.CLOSED): State.LEFT for state in State},

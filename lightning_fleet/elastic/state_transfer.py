@@ -175,25 +175,12 @@ class Donor:
         for peer in [peer for peer in self._streams if peers is None or peer in peers]:
             self._streams.pop(peer).end()
 
-    def recall(self, suspended: Collection[PeerId]) -> None:
-        for peer in suspended:
-            self._service.channel.send(peer, "last call", timeout=self._fleet.settings.patience)
-
     def finish(self) -> None:
         """End all streams, and wait until they have arrived."""
         streams = list(self._streams.values())
         self.release()
         for stream in streams:
             stream.await_receipt()
-
-
-def sit_out(fleet: Fleet, seconds: float) -> None:
-    """Stay out of the job for a while, or until a donor's `recall` says that it is over."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and (running := fleet.peers(Phase.READY)):
-        with contextlib.suppress(TimeoutError):
-            fleet.mesh.channel(_REQUESTS).receive([(peer, "last call") for peer in running], timeout=1.0)
-            return
 
 
 def _find_donor(fleet: Fleet, deadline: float) -> PeerId | None:

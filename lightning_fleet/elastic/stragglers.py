@@ -1,4 +1,4 @@
-"""The end of a job, when machines that are suspended or behind must become members again."""
+"""Making machines that are suspended or behind members again, as at the end of a job."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 
 from lightning_fleet.elastic.rounds import Rounds
+from lightning_fleet.elastic.suspension import recall
 from lightning_fleet.net import PeerId
 
 _LAST_CALL_SECONDS = 10.0
@@ -20,7 +21,7 @@ def gather_stragglers(rounds: Rounds, serve: Callable[[], None], suspended: Coll
     participant, began = rounds.participant, time.monotonic()
     fleet, donor = participant.fleet, participant.donor
     if rounds.rank == 0:
-        donor.recall(set(suspended) - set(rounds.members))
+        recall(fleet, set(suspended) - set(rounds.members), rounds.position.rounds)
     while True:
         serve()
         waited, outside = (

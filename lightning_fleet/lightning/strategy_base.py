@@ -34,6 +34,7 @@ class StrategyBase:
         topk_ratio: float | str | None = None,
         sync_every: int | str | None = None,
         balance: bool | str | None = None,
+        solo: bool | str | None = None,
         shares: Sequence[float] | str | None = None,
         split_batches: bool | str | None = None,
         lead: bool | str | None = None,

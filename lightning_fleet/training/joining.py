@@ -15,7 +15,7 @@ from lightning_fleet.elastic.backlog import Start
 from lightning_fleet.elastic.history import START_TOGETHER, Excerpt
 from lightning_fleet.elastic.participant import Superseded
 from lightning_fleet.elastic.recovery import Fallback, State
-from lightning_fleet.elastic.state_transfer import OWN_LOOP, Follower, Held, Request, sit_out
+from lightning_fleet.elastic.state_transfer import OWN_LOOP, Follower, Held, Request
 from lightning_fleet.elastic.stragglers import gather_stragglers
 from lightning_fleet.errors import PeerError, RendezvousError
 from lightning_fleet.host.awake import stay_awake
@@ -24,6 +24,7 @@ from lightning_fleet.net import Buffer, Bytes
 from lightning_fleet.training.replica import Replica
 from lightning_fleet.training.sync.equalising import digests
 from lightning_fleet.training.tuning.auto_tuner import AutoTuner
+from lightning_fleet.training.tuning.solo import Mode
 
 
 class Snapshots(Protocol):
@@ -71,7 +72,9 @@ class Joining:
                 while True:
                     with contextlib.suppress(Superseded):
                         train()
-                        return gather_stragglers(self._rounds, serve, self._tuner.tuning.suspensions)
+                        waiting = self._tuner.waiting()
+                        self._tuner.end_solo()
+                        return gather_stragglers(self._rounds, serve, waiting)
         except (PeerError, RendezvousError, KeyboardInterrupt) as error:
             if participant.state is State.RECONFIGURING or not isinstance(error, KeyboardInterrupt):
                 self._rounds.leave(error)
@@ -95,9 +98,15 @@ class Joining:
                 lambda request: start(request.held),
             )
 
+    def serve_or_recall(self, snapshots: Snapshots) -> None:
+        """A soloist waits for those it serves, since their link could not carry a replay of its steps."""
+        self.serve(snapshots)
+        mode = self._tuner.solo_mode
+        if mode is Mode.RECALL or (mode is Mode.SOLO and self._participant.donor.is_streaming):
+            self._end_solo(functools.partial(self.serve, snapshots))
+
     def fetch(self, snapshots: Snapshots) -> Bytes:
         fleet = self._participant.fleet
-        sit_out(fleet, self._tuner.take_suspension())
         job, held = self.job | snapshots.describe_data(), frozenset(self._frozen().values())
         self._follower, snapshot = Follower.start(
             fleet, Request(job, held), is_newcomer=self._rounds.is_newcomer
@@ -106,6 +115,8 @@ class Joining:
 
     def follow(self) -> None:
         self._rounds.follow(self._follower)
+        if self._tuner.solo_mode in (Mode.SOLO, Mode.RECALL):
+            self._end_solo(lambda: None)
 
     def begin_training(self) -> None:
         if self._participant.history is not None:
@@ -139,6 +150,10 @@ class Joining:
                 rounds.follow(follower)
         elif may_serve and not participant.is_behind:
             participant.donor.serve(participant.journal, lambda: OWN_LOOP, start, is_due)
+
+    def _end_solo(self, serve: Callable[[], None]) -> None:
+        gather_stragglers(self._rounds, serve, self._tuner.waiting())
+        self._tuner.end_solo()
 
     def _frozen(self) -> dict[str, bytes]:
         frozen = [each for each in self._replica.parameters() if not each.is_trainable]

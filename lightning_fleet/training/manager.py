@@ -36,12 +36,13 @@ from lightning_fleet.training.replica import Parameter, Replica
 from lightning_fleet.training.state import LiveState, TrainingState
 from lightning_fleet.training.sync.all_reduce import AllReduceSync
 from lightning_fleet.training.sync.diloco import DiLoCoSync
+from lightning_fleet.training.sync.local_sgd import LocalSGDSync
 from lightning_fleet.training.sync.replica_checker import ReplicaChecker
 from lightning_fleet.training.sync.synchronizer import SyncContext, Synchronizer, SyncState
 from lightning_fleet.training.sync.weighing import Accumulation, LossForm, Weigher, multiplier
 from lightning_fleet.training.tuning.auto_tuner import AutoTuner
 from lightning_fleet.training.tuning.plan import Plan
-from lightning_fleet.training.tuning.planner import Limits, Planner, options
+from lightning_fleet.training.tuning.planner import Limits
 from lightning_fleet.training.tuning.state import Preferences
 
 RESCUE_STEM = "macfleet-rescue"
@@ -72,7 +73,9 @@ def _abridged(method: Callable[Concatenate[Manager, P], None]) -> Callable[Conca
 
 
 def synchronizer_for(context: SyncContext, plan: Plan) -> Synchronizer:
-    return (DiLoCoSync if plan.sync_every > 1 else AllReduceSync)(context, plan)
+    if plan.sync_every == 1:
+        return AllReduceSync(context, plan)
+    return (LocalSGDSync if plan.is_solo else DiLoCoSync)(context, plan)
 
 
 class Manager:
@@ -153,8 +156,7 @@ class Manager:
         self._find_trainable()
         if limits.must_repeat:
             self.partition.level()
-        planner = Planner.of(options(self._settings, limits), must_repeat=limits.must_repeat)
-        self._adopt(self._tuner.start(planner, self._values, limits.steps))
+        self._adopt(self._tuner.start(self._settings, limits, self._values))
 
     # A step
 
@@ -201,7 +203,8 @@ class Manager:
         context, batches, self._accumulation = self._context, self._accumulation, Accumulation()
         context.wants_stop |= stop
         context.loss = loss if batches.weight else None
-        self._sync.synchronize(batches, loss_scale)
+        with self._tuner.meter.synchronising():
+            self._sync.synchronize(batches, loss_scale)
         context.step += 1
         self._has_stepped = True
         self._tuner.count_step(self._values)
@@ -213,9 +216,10 @@ class Manager:
         self._tuner.meter.end_batch(portions)
         has_stepped, self._has_stepped = self._has_stepped, False
         self._context.wants_stop |= stop
-        self._sync.end_batch()
-        if has_stepped and not self._sync.is_sending:
-            self._adopt(self._tuner.retune(self._values) or self.plan)
+        with self._tuner.meter.merging():
+            self._sync.end_batch()
+        if has_stepped and self._tuner.tuning.has_news and not self._sync.is_sending:
+            self._retune()
 
     def limit_share(self, samples: int | None) -> None:
         """The most that this machine's memory holds, if that is known."""
@@ -315,7 +319,7 @@ class Manager:
     def serve_snapshots(self, snapshots: Snapshots) -> None:
         """Between two steps: answer machines that have asked to join."""
         if not self._sync.is_sending:
-            self._joining.serve(snapshots)
+            self._joining.serve_or_recall(snapshots)
 
     def catch_up(self, snapshots: Snapshots) -> Bytes:
         """A running member's snapshot. Load it, and `rejoin` where in the loop it was taken."""
@@ -327,6 +331,7 @@ class Manager:
     def stop_for_newcomers(self, snapshots: LoopSnapshots) -> None:
         """Between two steps of a script's own loop: members serve newcomers, and those come in."""
         self._joining.stop(snapshots, may_serve=not self._sync.is_sending)
+        self.rounds.aside(self._sync.between_steps)
 
     # How it is going
 
@@ -407,15 +412,21 @@ class Manager:
         self.rounds.participant.on_stranded = self._rescue
         self.rounds.participant.fleet.responder.progress = self._tuner.reporter.progress
 
+    def _retune(self) -> None:
+        if suspension := self._tuner.rebalance(self._values):
+            self.settle()
+            self._tuner.suspend(suspension)
+        self._adopt(self._tuner.plan(self._values))
+
     def _adopt(self, plan: Plan) -> None:
         if plan == self.plan:
             return
-        had_local_steps = self.takes_local_steps
+        had_local_steps, was_solo = self.takes_local_steps, self.plan.is_solo
         self.settle()
         self._sync = synchronizer_for(self._context, plan)
         codecs.warm_up(self._sync.codec)
-        if had_local_steps != self.takes_local_steps:
-            self._checker.align(with_optimizer=had_local_steps)
+        if was_solo or had_local_steps != self.takes_local_steps:
+            self._checker.align(to_leader=was_solo, with_optimizer=had_local_steps)
 
     def _on_gradient(self, parameter: Parameter) -> None:
         self._sync.on_gradient(parameter)

@@ -81,5 +81,7 @@ class TrainingState(Struct, frozen=True):
 
 
 def _each(convert: Callable[[Any], Any], values: Any) -> Any:
-    """A dict with its values converted. Anything else stays."""
-    return {name: convert(value) for name, value in values.items()} if isinstance(values, dict) else values
+    """A dict with its arrays converted. Anything else stays."""
+    if not isinstance(values, dict):
+        return values
+    return {name: value if isinstance(value, int) else convert(value) for name, value in values.items()}

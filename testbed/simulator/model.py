@@ -9,17 +9,17 @@ import numpy as np
 from lightning_fleet.training.replica import Array, Parameter, Staging, Variable
 
 
-class Weights:
+class Layer:
     """A `Parameter` in a numpy array."""
 
-    name = "weights"
     is_double = False
     is_trainable = True
     dtype = np.dtype(np.float32)
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.values = np.zeros(size, self.dtype)
+    def __init__(self, name: str, values: Array) -> None:
+        self.name = name
+        self.size = len(values)
+        self.values = values
         self.grad: Array | None = None
         self.is_new = False
 
@@ -53,15 +53,19 @@ class Weights:
 
 
 class Model:
-    """A `Replica` whose loss is minus the mean of its batch's weights, under SGD with a rate of 1."""
+    """A `Replica` whose loss is minus the mean of its batch's weights, under SGD with a rate of 1.
 
-    def __init__(self, samples: int) -> None:
+    Each layer has a weight for every sample, so that each fragment shows what it has taken in.
+    """
+
+    def __init__(self, samples: int, layers: int) -> None:
         self.staging = Staging()
         self.on_gradient: Callable[[Parameter], None] = lambda parameter: None
-        self.weights = Weights(samples)
+        self.weights = np.zeros((layers, samples), Layer.dtype)
+        self.layers = [Layer(f"layer {index}", row) for index, row in enumerate(self.weights)]
 
     def parameters(self) -> Sequence[Parameter]:
-        return [self.weights]
+        return self.layers
 
     def buffers(self) -> Sequence[Variable]:
         return []
@@ -69,13 +73,18 @@ class Model:
     optimizer_state = buffers
 
     def backward(self, keys: Sequence[int], factor: float) -> None:
-        weights = self.weights
-        weights.grad = np.zeros(weights.size, weights.dtype) if weights.grad is None else weights.grad
-        weights.grad[keys] -= factor / len(keys)
-        weights.is_new = True
-        self.on_gradient(weights)
+        for layer in self.layers:
+            layer.grad = np.zeros(layer.size, layer.dtype) if layer.grad is None else layer.grad
+            layer.grad[keys] -= factor / len(keys)
+            layer.is_new = True
+            self.on_gradient(layer)
 
     def step(self) -> None:
-        if self.weights.grad is not None:
-            self.weights.values -= self.weights.grad
-        self.weights.grad = None
+        for layer in self.layers:
+            if layer.grad is not None:
+                layer.values -= layer.grad
+        self.zero_grad()
+
+    def zero_grad(self) -> None:
+        for layer in self.layers:
+            layer.grad = None

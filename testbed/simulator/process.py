@@ -157,19 +157,27 @@ class Future:
     """`concurrent.futures.Future`."""
 
     def __init__(self) -> None:
-        self._outcome: list[BaseException | None] = []
+        self._outcome: list[tuple[object, BaseException | None]] = []
         self._done = Condition()
 
-    def set_result(self, result: None) -> None:
-        self.set_exception(None)
-
-    def set_exception(self, error: BaseException | None) -> None:
-        self._outcome.append(error)
+    def set_result(self, result: object) -> None:
+        self._outcome.append((result, None))
         self._done.notify_all()
 
-    def result(self) -> None:
-        if error := self._done.wait_for(lambda: self._outcome)[0]:
+    def set_exception(self, error: BaseException) -> None:
+        self._outcome.append((None, error))
+        self._done.notify_all()
+
+    def done(self) -> bool:
+        return bool(self._outcome)
+
+    def exception(self) -> BaseException | None:
+        return self._done.wait_for(lambda: self._outcome)[0][1]
+
+    def result(self) -> object:
+        if error := self.exception():
             raise error
+        return self._outcome[0][0]
 
 
 time = SimpleNamespace(

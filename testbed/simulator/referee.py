@@ -37,6 +37,9 @@ class Referee:
         self.steps: dict[tuple[object, ...], object] = {}  # the state after each, by its place in a history
         self.trace = hashlib.blake2b(digest_size=16)
         self._clock = clock
+        self._half_merged: set[int] = (
+            set()
+        )  # samples whose machine was lost when only some fragments had them
         self._electorates: defaultdict[str, list[tuple[PeerId, ...]]] = defaultdict(list)
         self._present: defaultdict[str, set[PeerId]] = defaultdict(set)
 
@@ -57,22 +60,27 @@ class Referee:
     def stepped(self, me: PeerId, manager: Manager, model: Model, tracker: SampleTracker) -> None:
         """`me` has ended a step, whether it took part, was handed the result, or replayed it."""
         position = manager.rounds.position
-        weights = manager.state([]).sync.anchors.get(model.weights.name, model.weights.values)
+        anchors = manager.state([]).sync.anchors
+        weights = np.stack([anchors.get(layer.name, layer.values) for layer in model.layers])
         state = zlib.crc32(weights.data), tracker.step, tuple(tracker.returned), manager.plan
         self._record(me, str(state))
         if not position.rounds:
             return
         if self.steps.setdefault((position, manager.step), state) != state:
             raise Violation(f"Machines hold different states after step {manager.step} of one history.")
-        trained = np.count_nonzero(weights)
-        if trained < position.samples:
+        trained = set(np.flatnonzero(weights.all(axis=0)).tolist())  # in every fragment
+        if len(trained) < position.samples:
             raise Violation(
-                f"The weights show {trained} of {position.samples} samples: one counts twice, or not at all."
+                f"The weights show {len(trained)} of {position.samples} samples: one counts twice, or not at all."
             )
-        waiting = [key for keys in (tracker.returned, *tracker.outstanding.values()) for key in keys]
-        if weights[waiting].any():
+        self._half_merged.update(
+            key for key in tracker.returned if key not in trained and weights[:, key].any()
+        )
+        held = [key for step in tracker.outstanding for keys in step.values() for key in keys]
+        waiting = [*tracker.returned, *held]
+        if len(set(waiting)) < len(waiting) or trained.intersection(waiting) - self._half_merged:
             raise Violation("A sample that is in the weights will be trained on again, and counts twice.")
-        if trained + len(waiting) != tracker.bounds[tracker.step * tracker.span]:
+        if len(trained.union(waiting)) != tracker.bounds[tracker.step * tracker.span]:
             raise Violation("A sample was dropped.")
 
     def stopped(self, me: PeerId, error: BaseException, *, may_strand: bool) -> None:

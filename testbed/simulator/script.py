@@ -22,6 +22,7 @@ from testbed.simulator.schedule import LONGEST_INTERVAL, Schedule
 
 BATCH_SIZE = 4
 _STEPS = 128  # more than any schedule takes
+_LAYERS = 3  # for fragments of unequal turns and delays
 _STEP_SECONDS, _DUMMY_SECONDS, _LOADING_SECONDS = (0.3, 0.7), (0.01, 0.05), (0.05, 1.5)
 _VALIDATE_EVERY, _SAVING_CHANCE = 11, 0.03
 
@@ -35,7 +36,7 @@ class Script:
 
     def __init__(self, schedule: Schedule, settings: Settings, referee: Referee, random: Random) -> None:
         self.fleet = Fleet(settings, needs_all=lambda: False)
-        self.model = Model(_STEPS * BATCH_SIZE * schedule.size)
+        self.model = Model(_STEPS * BATCH_SIZE * schedule.size, 1 if schedule.sync_every == 1 else _LAYERS)
         self.slowness = 1.0
         self.before_next_step: Callable[[], object] = list  # for a test to put a call of its own there
         self.wants_stop = self.is_training = self.has_finished = self.has_come_too_late = False
@@ -68,7 +69,7 @@ class Script:
             "outstanding": self.tracker.outstanding,
         }
         return pickle.dumps(
-            (self.model.weights.values, self.manager.state([place], live=True).dump(np.copy), is_final)
+            (self.model.weights, self.manager.state([place], live=True).dump(np.copy), is_final)
         )
 
     def held(self) -> frozenset[bytes]:
@@ -78,12 +79,12 @@ class Script:
         return True
 
     def take(self, held: frozenset[bytes]) -> Buffer:
-        return pickle.dumps((self.model.weights.values, self.manager.state([], live=True).dump(np.copy)))
+        return pickle.dumps((self.model.weights, self.manager.state([], live=True).dump(np.copy)))
 
     def restore(self, snapshot: Bytes) -> None:
         weights, stored = pickle.loads(snapshot.data)
         self._work(_LOADING_SECONDS)
-        self.model.weights.write(weights)
+        self.model.weights[:] = weights
         self.manager.load_state(TrainingState.load(stored, np.copy))
 
     def _run_trainer(self) -> None:
@@ -104,7 +105,8 @@ class Script:
 
     def _train(self) -> None:
         manager, self.is_training = self.manager, False
-        self.model.weights.grad, is_final = None, False
+        self.model.zero_grad()
+        is_final = False
         if self.rounds.is_local:
             weights, stored, is_final = pickle.loads(manager.catch_up(self).data)
             self._work(_LOADING_SECONDS)
@@ -112,7 +114,7 @@ class Script:
             manager.partition.span = state.span or 1
             sampler = self._begin_pass()
             vars(self.tracker).update(state.data[0])
-            self.model.weights.write(weights)
+            self.model.weights[:] = weights
             manager.load_state(state)
             manager.rejoin()
         else:
@@ -131,7 +133,7 @@ class Script:
             manager.align()
 
     def _begin_pass(self) -> ElasticBatchSampler:
-        partition, samples = self.manager.partition, self.model.weights.size
+        partition, samples = self.manager.partition, self.model.weights.shape[1]
         sampler = ElasticBatchSampler(partition, samples, BATCH_SIZE, training=True)
         self.tracker = sampler.begin_pass(sampler.cut(range(samples), _STEPS))
         partition.trackers = lambda: [self.tracker]

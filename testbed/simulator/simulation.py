@@ -140,7 +140,7 @@ class Simulation:
             script.wants_stop = True
         if not self.run_until(lambda: all(script.has_finished for script in live), _FINISH_SECONDS):
             raise Violation(f"The job did not end. {self._describe()}.")
-        if not all(np.array_equal(each.model.weights.values, live[0].model.weights.values) for each in live):
+        if not all(np.array_equal(each.model.weights, live[0].model.weights) for each in live):
             raise Violation("The machines ended with different states.")
 
     def inject(self, fault: Fault) -> None:

@@ -167,7 +167,7 @@ def test_the_job_starts_without_the_late_and_has_the_global_batch_of_all(is_own_
         assert len(simulation.live) == 3
         simulation.finish()
         lead = simulation.scripts[0]
-        trained = lead.model.weights.values[: lead.manager.step * 3 * BATCH_SIZE]
+        trained = lead.model.weights[0, : lead.manager.step * 3 * BATCH_SIZE]
         np.testing.assert_allclose(trained, 1 / (3 * BATCH_SIZE), rtol=1e-5)
 
 

@@ -24,7 +24,7 @@ def test_every_sample_counts_as_on_one_machine_while_the_shares_move():
         moved = steps(simulation)[0]
         assert simulation.run_until(lambda: steps(simulation)[0] > moved + 2, 20)
         simulation.finish()
-        weights, batch = scripts[0].model.weights.values, 3 * BATCH_SIZE
+        weights, batch = scripts[0].model.weights, 3 * BATCH_SIZE
         expected = np.where(np.arange(len(weights)) < scripts[0].manager.step * batch, 1 / batch, 0)
         np.testing.assert_allclose(weights, expected, rtol=1e-6)
 
@@ -34,11 +34,11 @@ def test_a_save_between_merges_holds_every_machines_steps_and_changes_nothing():
         saver, saved = scripts[1], []
 
         def save():
-            before = saver.model.weights.values.copy()
+            before = saver.model.weights.copy()
             saver.manager.show_whole_model()
-            saved.extend([saver.manager.step, np.count_nonzero(saver.model.weights.values)])
+            saved.extend([saver.manager.step, np.count_nonzero(saver.model.weights)])
             saver.manager.show_own_model()
-            np.testing.assert_array_equal(saver.model.weights.values, before)
+            np.testing.assert_array_equal(saver.model.weights, before)
 
         assert simulation.run_until(lambda: saver.manager.step % 4 == 1, 5, glance=0.002)
         saver.before_next_step = save

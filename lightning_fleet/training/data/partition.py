@@ -66,7 +66,7 @@ class StreamTracker(Protocol):
 
     def seal(self) -> None: ...
 
-    def commit(self, contributors: tuple[PeerId, ...]) -> None: ...
+    def commit(self, contributors: tuple[PeerId, ...], pending: int) -> None: ...
 
 
 class PartitionState(Struct, frozen=True):
@@ -77,9 +77,10 @@ class PartitionState(Struct, frozen=True):
     is_level: bool
     nodes: int
     is_short: bool
+    soloist: PeerId | None
 
 
-Change = tuple[PeerId, ...] | None  # a commit's contributors, or None for a seal
+Change = tuple[tuple[PeerId, ...], int] | None  # a commit's arguments, or None for a seal
 _MOST_CHANGES = 64  # a script's own loop takes them after every few, and nobody else does
 
 
@@ -104,6 +105,7 @@ class BatchPartition:
         )
         self.is_fixed = bool(settings.shares)
         self.is_level = False  # the script's steps count on equal shares
+        self.soloist: PeerId | None = None  # takes all the samples, while it is a member
         self.limits: dict[PeerId, float] = {}  # the most samples that each can take
         self.batch_size = 0  # of the global batch; zero unless its shares can move
         self.least = 1  # the smallest share worth having
@@ -113,11 +115,13 @@ class BatchPartition:
         self._changes = deque[Change](maxlen=_MOST_CHANGES)
 
     def state(self) -> PartitionState:
-        return PartitionState(self.shares, self.limits, self.is_level, self.nodes, self.is_short)
+        return PartitionState(
+            self.shares, self.limits, self.is_level, self.nodes, self.is_short, self.soloist
+        )
 
     def load_state(self, state: PartitionState) -> None:
         self.shares, self.limits, self.is_level = state.shares, state.limits, state.is_level
-        self.nodes, self.is_short = state.nodes, state.is_short
+        self.nodes, self.is_short, self.soloist = state.nodes, state.is_short, state.soloist
 
     def take_changes(self) -> list[Change]:
         """The seals and commits since the last call, for a newcomer to `repeat`."""
@@ -127,7 +131,7 @@ class BatchPartition:
 
     def repeat(self, changes: Iterable[Change]) -> None:
         for change in changes:
-            self.seal() if change is None else self.commit(change)
+            self.seal() if change is None else self.commit(*change)
         self._changes.clear()
 
     def require_all(self, cause: str) -> None:
@@ -154,10 +158,17 @@ class BatchPartition:
         named = {member: self._weights[name(member)] for member in members if name(member) in self._weights}
         self.shares = for_members(named or self.shares, members)
 
+    @property
+    def current_shares(self) -> dict[PeerId, float]:
+        """What batches are dealt by. A soloist leaves `shares` as they are, for later."""
+        if self.soloist in self.shares:
+            return {member: float(member == self.soloist) for member in self.shares}
+        return self.shares
+
     def counts(self) -> dict[PeerId, int]:
         """Each member's samples in an ordinary step, where shares can move."""
         limits = [self.limits.get(member, math.inf) for member in self.shares]
-        counts = apportion_within(self.batch_size, list(self.shares.values()), limits, self.least)
+        counts = apportion_within(self.batch_size, list(self.current_shares.values()), limits, self.least)
         return dict(zip(self.shares, counts, strict=True)) if self.batch_size else {}
 
     def fractions(self) -> dict[PeerId, float]:
@@ -165,13 +176,13 @@ class BatchPartition:
         return {member: amount / math.fsum(amounts.values()) for member, amount in amounts.items()}
 
     def seal(self) -> None:
+        """A step has ended."""
         for tracker in (*self.trackers(), *self.stream_trackers):
             tracker.seal()
         self._changes.append(None)
 
-    def commit(self, contributors: tuple[PeerId, ...]) -> None:
-        """What `contributors` held at `seal` has been trained on. They share the batches to come."""
+    def commit(self, contributors: tuple[PeerId, ...], pending: int = 0) -> None:
+        """The model has the sealed steps of the `contributors`, but the last `pending`."""
         for tracker in (*self.trackers(), *self.stream_trackers):
-            tracker.commit(contributors)
-        self._changes.append(contributors)
-        self.assign(contributors)
+            tracker.commit(contributors, pending)
+        self._changes.append((contributors, pending))

@@ -90,12 +90,12 @@ class ElasticBatchSampler:
         while tracker.step < tracker.steps:
             tracker.least = self.least
             if self.training:
-                shares, tracker.even_tail = partition.shares, not partition.is_fixed
+                shares, tracker.even_tail = partition.current_shares, not partition.is_fixed
                 tracker.limits = (
                     dict(partition.limits) if self.global_batch_size == partition.batch_size else {}
                 )
             if self.is_even:
-                tracker.outstanding = {}  # no round of ours commits such batches
+                tracker.forget()
                 shares = dict.fromkeys(partition.rounds.present, 1.0)
             if self.is_replicated:
                 yield self._whole_batch(tracker)
@@ -117,7 +117,8 @@ class ElasticBatchSampler:
 
     def _whole_batch(self, tracker: SampleTracker) -> LocalBatch:
         shares, tracker.limits = {"": 1.0}, {}
-        keys, tracker.outstanding = tracker.deal(shares)[""], {}
+        keys = tracker.deal(shares)[""]
+        tracker.forget()
         return LocalBatch(keys, Portion(len(keys), len(keys)), map(self._own, tracker.forecast(shares)))
 
     def _leave_a_sample_for_each(self, tracker: SampleTracker, members: int) -> None:
@@ -167,7 +168,7 @@ class LoaderGroup:
             partition.limits.get(member, math.inf) * units / (partition.batch_size or sum(sizes))
             for member in partition.shares
         ]
-        counts = apportion_within(units, list(partition.shares.values()), room, least)
+        counts = apportion_within(units, list(partition.current_shares.values()), room, least)
         return dict(zip(partition.shares, counts, strict=True)) if sum(counts) == units else {}
 
 

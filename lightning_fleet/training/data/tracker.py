@@ -29,8 +29,8 @@ class SampleTracker:
     keeps_batches: bool = False  # the batches were composed with care, so cut between them if possible
     step: int = 0
     returned: list[Any] = field(default_factory=list)
-    outstanding: dict[PeerId, list[Any]] = field(default_factory=dict)
-    sealed: dict[PeerId, int] | None = None  # how many outstanding samples the coming commit covers; else all
+    # Dealt and not committed: the sealed steps, oldest first, and then the one under way.
+    outstanding: list[dict[PeerId, list[Any]]] = field(default_factory=lambda: [{}])
     limits: Mapping[PeerId, float] = field(default_factory=dict)  # the most that a machine can take
     even_tail: bool = False  # split a short last batch evenly, so that its shapes stay as shares move
 
@@ -56,7 +56,7 @@ class SampleTracker:
         """
         local_batches = self._next_local_batches(shares, units or {})
         for member, local_batch in local_batches.items():
-            self.outstanding.setdefault(member, []).extend(local_batch)
+            self.outstanding[-1].setdefault(member, []).extend(local_batch)
         return local_batches
 
     def forecast(self, shares: Shares) -> Iterator[dict[PeerId, list[Any]]]:
@@ -65,21 +65,24 @@ class SampleTracker:
         return (future._next_local_batches(shares, {}) for _ in range(self.step, self.steps))
 
     def seal(self) -> None:
-        """What is dealt from now on belongs to the commit after the next."""
-        self.sealed = {member: len(local_batch) for member, local_batch in self.outstanding.items()}
+        """A step has ended."""
+        self.outstanding.append({})
 
-    def commit(self, contributors: Collection[PeerId]) -> None:
-        """Samples held by anyone else were never trained on, and will be dealt again."""
-        held, sealed = self.outstanding, self.sealed
+    def commit(self, contributors: Collection[PeerId], pending: int = 0) -> None:
+        """The model has the sealed steps, but the last `pending`. What others held will be dealt again."""
+        held = self.outstanding
         self.returned = self.returned + [
-            key for member in held if member not in contributors for key in held[member]
+            key for step in held for member in step if member not in contributors for key in step[member]
         ]
-        self.outstanding = {
-            member: local_batch[sealed.get(member, 0) :]
-            for member, local_batch in held.items()
-            if sealed is not None and member in contributors and len(local_batch) > sealed.get(member, 0)
-        }
-        self.sealed, self.committed = None, (self.step, self.returned)
+        self.outstanding = [
+            {member: keys for member, keys in step.items() if member in contributors}
+            for step in held[-pending - 1 :]
+        ]
+        self.committed = self.step, self.returned
+
+    def forget(self) -> None:
+        """For batches that no round commits."""
+        self.outstanding = [{}]
 
     def skip_to(self, step: int) -> None:
         """Go on at `step`. What lies between was never trained on, and will be dealt later."""
@@ -107,7 +110,7 @@ class SampleTracker:
             counts = [stop - start for start, stop in pairwise(bounds)] + [0] * len(shares)
         else:
             is_tail = self.even_tail and len(batch) < self.bounds[min(self.span, len(self.bounds) - 1)]
-            weights = [1.0 if is_tail else weight for weight in shares.values()]
+            weights = [1.0 if is_tail and weight else weight for weight in shares.values()]
             batch = owed + batch
             limits = [self.limits.get(member, math.inf) for member in shares]
             counts = apportion_within(len(batch), weights, limits, self.least)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lightning_fleet.elastic import Rounds
 from lightning_fleet.training.data.partition import Portion
@@ -21,7 +22,7 @@ class Meter:
         self.compute_seconds = self.wait_seconds = 0.0  # of the last batch
         self._timings: list[tuple[int, float]] = []
         self.steps = self._samples = 0
-        self._seconds = self._ring_bytes = 0.0
+        self._seconds = self._reported = self._ring_bytes = 0.0
         self._began = self._waited = 0.0
         self._bytes_before = rounds.participant.fleet.mesh.bytes_sent
 
@@ -30,6 +31,13 @@ class Meter:
 
     def begin_batch(self) -> None:
         self._began, self._waited = time.perf_counter(), self._rounds.seconds_waited
+
+    @contextlib.contextmanager
+    def synchronising(self) -> Iterator[None]:
+        """Within a batch: all this time is the fleet's, be it in a round or not."""
+        began, waited = time.perf_counter(), self._rounds.seconds_waited
+        yield
+        self._waited -= time.perf_counter() - began - (self._rounds.seconds_waited - waited)
 
     def end_batch(self, portions: Sequence[Portion]) -> None:
         """Several, if they were fetched together."""
@@ -40,14 +48,24 @@ class Meter:
         self._samples += sum(portion.total for portion in portions)
         self._seconds += seconds
 
+    @contextlib.contextmanager
+    def merging(self) -> Iterator[None]:
+        """After a batch, and for its sake."""
+        began = time.perf_counter()
+        yield
+        self.wait_seconds += (seconds := time.perf_counter() - began)
+        self._seconds += seconds
+
     def count_step(self, values: int) -> None:
         members = len(self._rounds.members)
         self.steps += 1
         self._ring_bytes += 4 * values * 2 * (members - 1) / members
 
-    def take_timings(self) -> list[tuple[int, float]]:
+    def take_timings(self) -> tuple[list[tuple[int, float]], float]:
+        """Since the last call: each batch's samples and seconds of compute, and all their time with waits."""
         timings, self._timings = self._timings, []
-        return timings
+        before, self._reported = self._reported, self._seconds
+        return timings, self._seconds - before
 
     @property
     def samples_per_second(self) -> float:

@@ -58,7 +58,7 @@ class ProgressReporter:
             )
             for peer, report in reports.items()
         ]
-        steps = int(tuning.steps) if math.isfinite(tuning.steps) else None
+        steps = int(tuning.limits.steps) if math.isfinite(tuning.limits.steps) else None
         events = [Event(*message) for message in recent_messages()]
         return Progress(
             step,

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from lightning_fleet.net import Bytes
 from lightning_fleet.training.replica import Array
 from lightning_fleet.training.sync.buckets import Bucket, Segment, lay_out, one_block
 
+T = TypeVar("T")
 _NOTHING: Bytes = np.empty(0, np.uint8)  # the payload of a part that is all zeros
 
 
@@ -34,6 +36,7 @@ class Contribution:
     factor: float
     tensors: dict[int, Array] = field(default_factory=dict)
     feedback: bool = False  # carry what the codec loses over to the next sum
+    origins: Sequence[Array] = ()  # if given, it adds these minus its tensors
 
 
 class Averager:
@@ -65,8 +68,10 @@ class Averager:
         values, filled = self.allocate(part.stop - part.start, mine.codec), 0
         for segment in segments:
             values[filled : segment.offset] = 0
-            source = mine.tensors[segment.tensor][segment.in_tensor]
-            np.multiply(source, mine.factor, out=values[segment.in_bucket], dtype=values.dtype)
+            source, target = mine.tensors[segment.tensor][segment.in_tensor], values[segment.in_bucket]
+            if mine.origins:
+                source = np.subtract(mine.origins[segment.tensor][segment.in_tensor], source, out=target)
+            np.multiply(source, mine.factor, out=target, dtype=values.dtype)
             filled = segment.in_bucket.stop
         values[filled:] = 0
         if residual is not None:
@@ -100,7 +105,7 @@ class Averager:
 
 
 class Reduction:
-    """One attempt at a sum. Buckets may be offered in any order, and travel while the caller computes."""
+    """One attempt at a sum. Buckets may be offered in any order."""
 
     def __init__(
         self,
@@ -119,8 +124,11 @@ class Reduction:
         self._sent: dict[int, dict[int, Bytes]] = {}
         self._received: dict[int, dict[int, Bytes]] = {}
         self._sums: dict[int, Bytes] = {}
-        self._done: Future[None] = Future()
-        threading.Thread(target=self._run, name="fleet-reduction", daemon=True).start()
+        self._worker: Future[None] | None = None
+
+    def start(self) -> None:
+        """From now on buckets travel while the caller computes. Without this, `finish` does all the work."""
+        self._worker = in_background(self._serve)
 
     def offer(self, index: int) -> None:
         """Send a bucket whose tensors are in the contribution and will not change."""
@@ -133,7 +141,7 @@ class Reduction:
         for index in sorted(indices):
             self.offer(index)
         self.group.send(self.group.rank, self._tag, _NOTHING)
-        self._done.result()  # bounded by the worker's own deadlines
+        self._worker.result() if self._worker else self._serve()  # bounded by the group's patience
         group = self.group
         return [
             self._sums[index] if rank == group.rank else group.receive(rank, f"{self._tag}/{index}/total")
@@ -152,14 +160,6 @@ class Reduction:
             for payload in received.values():
                 _decode(codec, payload, lost[parts[self.group.rank]], 1.0, add=True)
             self._averager.keep_residual(index, lost)
-
-    def _run(self) -> None:
-        try:
-            self._serve()
-        except BaseException as error:
-            self._done.set_exception(error)
-        else:
-            self._done.set_result(None)
 
     def _serve(self) -> None:
         offers = self.group.rank, self._tag
@@ -209,6 +209,20 @@ class Reduction:
         # A fresh rotation for every payload keeps their errors independent, so that they average out.
         seed = zlib.crc32(f"{self._tag}/{index}/{self.group.rank}/{owner}".encode())
         return self._codec(index).encode(values, seed) if len(values) else _NOTHING
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, unlike an executor's, since an abandoned sum must not hold up the exit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="fleet-reduction", daemon=True).start()
+    return outcome
 
 
 def _decode(codec: Codec, payload: Bytes, out: Array, weight: float, *, add: bool) -> None:

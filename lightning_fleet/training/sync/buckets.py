@@ -14,8 +14,8 @@ from lightning_fleet.codecs import BLOCK
 from lightning_fleet.training.replica import Array
 
 SMALL_TENSOR = 1024  # smaller ones cannot fill a block of their own, so they travel with 16 bits or more
+SMALLEST_BUCKET, LARGEST_BUCKET = 1 << 16, 1 << 20  # values
 _BUCKETS = 16
-_BUCKET_VALUES = 1 << 16, 1 << 20
 _BUCKET_SECONDS = 0.005, 0.05
 
 
@@ -70,7 +70,7 @@ def bucket_size(values: int, values_per_second: float | None = None) -> int:
     if values_per_second is not None:
         brief, long = (seconds * values_per_second for seconds in _BUCKET_SECONDS)
         size = min(max(size, min(brief, values // 4)), long)
-    return _round_up(int(min(max(size, _BUCKET_VALUES[0]), _BUCKET_VALUES[1])), BLOCK)
+    return _round_up(int(min(max(size, SMALLEST_BUCKET), LARGEST_BUCKET)), BLOCK)
 
 
 def one_block(sizes: Sequence[int], dtype: DTypeLike) -> list[Array]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import ml_dtypes
-import numpy as np
 
 from lightning_fleet.training.replica import Array, Parameter
 from lightning_fleet.training.sync.buckets import one_block
-from lightning_fleet.training.sync.local_sgd import LocalSGDSync, OuterStep
+from lightning_fleet.training.sync.local_sgd import LocalSGDSync
+from lightning_fleet.training.sync.merge import OuterStep
 
 # Nesterov. The published momentum of 0.9 suits hundreds of steps between merges, and overshoots here.
 OUTER_RATE = 0.7
@@ -19,18 +19,21 @@ OUTER_MOMENTUM = 0.5
 class DiLoCoSync(LocalSGDSync):
     """Local SGD with outer Nesterov momentum, which is kept in 16 bits."""
 
-    def outer_step(self, parameters: Sequence[Parameter], steps: int) -> OuterStep:
+    def outer_step(self, parameters: Sequence[Parameter], steps: int, momenta: dict[str, Array]) -> OuterStep:
         if steps < self.plan.sync_every:  # momentum built on long intervals would carry a short one too far
-            return super().outer_step(parameters, steps)
-        momenta = self.context.state.outer_momentum
-        new = [item for item in parameters if item.name not in momenta]
-        room = one_block([item.size for item in new], ml_dtypes.bfloat16)
-        momenta.update(zip((item.name for item in new), room, strict=True))
+            return super().outer_step(parameters, steps, momenta)
+        before = self.context.state.outer_momentum
+        room = one_block([each.size for each in parameters], ml_dtypes.bfloat16)
+        momenta.update(zip((each.name for each in parameters), room, strict=True))
 
         def nesterov(name: str, where: slice, delta: Array) -> Array:
-            momentum = momenta[name][where].astype(np.float32) * OUTER_MOMENTUM + delta
-            momenta[name][where] = momentum
-            step: Array = (momentum * OUTER_MOMENTUM + delta) * OUTER_RATE
+            step: Array = before.get(name, momenta[name])[where].astype(delta.dtype)
+            step *= OUTER_MOMENTUM
+            step += delta
+            momenta[name][where] = step
+            step *= OUTER_MOMENTUM
+            step += delta
+            step *= OUTER_RATE
             return step
 
         return nesterov

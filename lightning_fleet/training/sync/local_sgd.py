@@ -1,50 +1,53 @@
-"""Local SGD: machines step on their own, and now and then merge how far they have moved.
+"""Local SGD: machines step on their own, and merge how far they have moved, a fragment at a time.
 
-A delta travels while training goes on, and is merged a few steps later by adding (new global weights -
-own weights when it was sent). It holds three arrays: global weights, delta and the codec's residual.
+A fragment's delta travels while training goes on. When it lands, the steps taken meanwhile are put on top of
+the new global weights, which are called anchors. A step is committed once every fragment has taken it in.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-import operator
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from lightning_fleet import codecs
 from lightning_fleet.collectives.group import Group
-from lightning_fleet.membership import Entry
 from lightning_fleet.training.replica import Array, Parameter
 from lightning_fleet.training.sync.averaging import Contribution
-from lightning_fleet.training.sync.buckets import one_block
+from lightning_fleet.training.sync.fragments import Fragment, cut
 from lightning_fleet.training.sync.gradients import keep_own
-from lightning_fleet.training.sync.summation import Summation
+from lightning_fleet.training.sync.merge import Merge, OuterStep, room_for
 from lightning_fleet.training.sync.synchronizer import SyncContext, Synchronizer
 from lightning_fleet.training.sync.weighing import Accumulation
 from lightning_fleet.training.sync.whole_model import WholeModel
 from lightning_fleet.training.tuning.plan import Plan
 
-# What to take off a piece of the global weights, given the parameter's name, the piece and its mean delta.
-OuterStep = Callable[[str, slice, Array], Array]
+
+@dataclass
+class _Step:
+    """What this machine has trained on in a step that is not committed yet."""
+
+    weight: float = 0.0
+    samples: int = 0
 
 
-@dataclass(frozen=True)
-class _Fragment:
-    """A delta in flight: how far some parameters have moved, and the local steps behind that."""
+class _Flight(NamedTuple):
+    """A fragment on its way."""
 
-    parameters: Sequence[Parameter]
-    summation: Summation
-    steps: int
-    weight: float
-    samples: int
+    fragment: Fragment
+    merge: Merge
+    left_after: int  # so many local steps
 
 
 class LocalSGDSync(Synchronizer):
-    """A round for every `plan.sync_every` steps, which lands `plan.delay` steps after it has left.
+    """A round for each of `plan.fragments` fragments in every `plan.sync_every` steps.
 
     It takes the mean of the machines' weights. A subclass may take another `outer_step`.
     """
@@ -55,120 +58,156 @@ class LocalSGDSync(Synchronizer):
         super().__init__(context, plan)
         self._state, self._staging = context.state, context.replica.staging
         self._parameters: Sequence[Parameter] = ()  # those with an anchor
-        self._in_flight = deque[_Fragment]()  # oldest first
-        self._weight, self._samples = 0.0, 0  # of the local steps
+        self._fragments: Sequence[Fragment] = ()
+        self._flight: _Flight | None = None
         self._has_stepped = False
-        # It has come back from a snapshot before any merge has missed it, and holds its donor's steps.
-        self._has_lost_steps = bool(self._state.local_steps) and context.rounds.me in context.partition.shares
+        self._has_lost_steps = bool(self._state.local_steps)  # it holds its donor's, from a snapshot
         if self._state.anchors:
-            self.before_forward()
+            self._anchor()
+        self._steps = deque(_Step() for _ in range(self._state.local_steps - self._committed()))
 
     @property
     def is_sending(self) -> bool:
-        return bool(self._in_flight)
+        return self._flight is not None
+
+    def between_steps(self) -> None:
+        steps, interval = self._state.local_steps, self.plan.sync_every
+        if self._flight is None and not self._has_stepped:
+            for fragment in self._fragments:
+                if (steps - fragment.turn) % interval == 0 and self._lag(fragment):
+                    self._send(fragment)
 
     def before_forward(self) -> None:
-        """Weights that have no anchor are still the same everywhere. Frozen ones may have steps to merge."""
-        anchors, everything = self._state.anchors, self.context.replica.parameters()
-        self._parameters = [item for item in everything if item.is_trainable or item.name in anchors]
-        new = [item for item in self._parameters if item.name not in anchors]
-        for item, anchor, values in zip(new, _room_for(new), self._staging.read(new), strict=True):
-            anchor[:] = values
-            anchors[item.name] = anchor
-        self._state.anchors = {item.name: anchors[item.name] for item in self._parameters}
+        self.between_steps()
+        self._anchor()
 
     def synchronize(self, batches: Accumulation, loss_scale: float) -> None:
-        self.before_forward()  # for what has been thawed during this batch
         keep_own(self.context.trainable, batches.own_scale)
-        self._state.local_steps += not self._has_stepped  # once, however many optimizers a batch steps
+        if not self._has_stepped:  # once, however many optimizers a batch steps
+            self._has_stepped = True
+            self._state.local_steps += 1
+            self._steps.append(_Step())
+            self.context.partition.seal()
         if not self._has_lost_steps:
-            self._weight, self._samples = self._weight + batches.weight, self._samples + batches.samples
-        self._has_stepped = True
+            self._steps[-1].weight += batches.weight
+            self._steps[-1].samples += batches.samples
 
     def end_batch(self) -> None:
-        has_stepped, self._has_stepped = self._has_stepped, False
-        if has_stepped and self._state.local_steps >= self.plan.sync_every:
-            self._send(self._parameters)
-        if self._in_flight and self._state.local_steps >= self.plan.delay:
-            self._merge_oldest()
+        self._has_stepped, flight = False, self._flight
+        if flight is not None and self._state.local_steps >= flight.left_after + flight.fragment.delay:
+            self._land()
 
     def settle(self) -> None:
-        while self._in_flight:
-            self._merge_oldest()
-        if self._state.local_steps:
-            self._send(self._parameters)
-            self._merge_oldest()
-        self._state.anchors = {}
+        if self._flight is not None:
+            self._land()
+        for fragment in filter(self._lag, self._fragments):
+            self._send(fragment)
+            self._land()
+        self._state.anchors, self._state.merged_steps, self._state.local_steps = {}, {}, 0
+        self._parameters, self._fragments, self._has_stepped = (), (), False
 
     @property
     def has_unmerged_steps(self) -> bool:
-        return bool(self._in_flight or self._state.local_steps)
+        return bool(self._steps)
 
     def whole_model(self) -> WholeModel:
-        weight = self._weight + sum(fragment.weight for fragment in self._in_flight)
+        weight = math.fsum(step.weight for step in self._steps)
         # No later merge makes up for what a coarse codec would lose here.
         codec = self.codec if self.codec.bits >= 8 else codecs.codec("int8")
         return WholeModel(
             self._parameters, self._staging, self._state.anchors, weight, self.context.checker.buffers, codec
         )
 
-    def outer_step(self, parameters: Sequence[Parameter], steps: int) -> OuterStep:
-        """For one merge of these parameters, after so many local steps. It must give all the same bits."""
+    def outer_step(self, parameters: Sequence[Parameter], steps: int, momenta: dict[str, Array]) -> OuterStep:
+        """For one merge of these parameters, after so many local steps. It must give all the same bits.
+
+        It runs on another thread, and may be abandoned. So it only reads `state.outer_momentum`, and leaves
+        what is to take its place in `momenta`.
+        """
         return lambda name, where, delta: delta
 
-    def _send(self, parameters: Sequence[Parameter]) -> None:
-        rounds, state, weight = self.context.rounds, self._state, self._weight
-        self.context.partition.seal()
-        deltas = dict(enumerate(_room_for(parameters)))
-        for item, delta, values in zip(
-            parameters, deltas.values(), self._staging.read(parameters), strict=True
-        ):
-            np.subtract(state.anchors[item.name], values, out=delta)
-        averager = self.averager(parameters)
-        self._averagers = {key: each for key, each in self._averagers.items() if each is averager}
-        mine = Contribution(self.codec, weight / self.plan.sync_every, deltas, self.codec.name != "none")
-        summation = Summation(rounds, averager, mine, f"fragment {len(self._in_flight)}")
-        self._in_flight.append(_Fragment(parameters, summation, state.local_steps, weight, self._samples))
-        state.local_steps, self._weight, self._samples = 0, 0.0, 0
+    def _anchor(self) -> None:
+        """Weights that have no anchor are still the same everywhere. Frozen ones may have steps to merge."""
+        state, everything = self._state, self.context.replica.parameters()
+        parameters = [each for each in everything if each.is_trainable or each.name in state.anchors]
+        if parameters == self._parameters:
+            return
+        self._parameters, self._fragments = parameters, cut(parameters, self.plan)
+        for fragment in self._fragments:
+            new = [each for each in fragment.parameters if each.name not in state.anchors]
+            state.anchors |= zip((each.name for each in new), self._copies(new), strict=True)
+            state.merged_steps |= {each.name: state.local_steps for each in new}
+        keys = {tuple(each.name for each in fragment.parameters) for fragment in self._fragments}
+        self._averagers = {key: each for key, each in self._averagers.items() if key in keys}
+
+    def _copies(self, parameters: Sequence[Parameter]) -> list[Array]:
+        copies = room_for(parameters)
+        for copy, values in zip(copies, self._staging.read(parameters), strict=True):
+            copy[:] = values
+        return copies
+
+    def _lag(self, fragment: Fragment) -> int:
+        """The local steps that its anchors lack."""
+        state = self._state
+        return state.local_steps - min(state.merged_steps[each.name] for each in fragment.parameters)
+
+    def _committed(self, flight: _Flight | None = None) -> int:
+        """The local steps that are in all anchors, or will be once `flight` has landed."""
+        merged = {each.name: self._state.merged_steps[each.name] for each in self._parameters}
+        if flight is not None:
+            merged |= {each.name: flight.left_after for each in flight.fragment.parameters}
+        return min(merged.values(), default=self._state.local_steps)
+
+    def _send(self, fragment: Fragment) -> None:
+        rounds, parameters, lag = self.context.rounds, fragment.parameters, self._lag(fragment)
+        weight = math.fsum(step.weight for step in itertools.islice(reversed(self._steps), lag))
+        mine = Contribution(
+            self.codec,
+            weight / self.plan.sync_every,
+            dict(enumerate(self._copies(parameters))),
+            self.codec.needs_feedback or self.codec.bits < 2,  # a finer one's noise does no harm
+            origins=[self._state.anchors[each.name] for each in parameters],
+        )
+        outer_step = functools.partial(self.outer_step, parameters, lag)
+        merge = Merge(rounds, parameters, self.averager(parameters), mine, outer_step)
+        self._flight = _Flight(fragment, merge, self._state.local_steps)
         if (group := rounds.open_group()) is not None:
-            summation.offer(group, summation.everything)
+            merge.begin(group)
 
-    def _merge_oldest(self) -> None:
-        fragment = self._in_flight[0]
-        summation = fragment.summation
+    def _land(self) -> None:
+        assert self._flight is not None
+        (fragment, merge, left_after), state = self._flight, self._state
+        pending = state.local_steps - self._committed(self._flight)
+        finished = list(self._steps)[: len(self._steps) - pending]
 
-        def send(group: Group) -> bytes:
-            summation.offer(group, summation.everything)
-            return b""
+        def send(group: Group) -> bytes | None:
+            """Buffers travel exactly and at once, so only with an interval's last fragment."""
+            merge.begin(group)
+            return b"" if fragment.turn == self._fragments[-1].turn or not pending else None
 
-        mine = replace(
-            self.note(summation.mine.factor, fragment.samples), has_lost_steps=self._has_lost_steps
+        mine = self.note(merge.mine.factor, sum(step.samples for step in finished))
+        mine = replace(mine, has_lost_steps=self._has_lost_steps)
+        entry, notes = self.run_round("deltas", fragment.parameters, mine, send, lambda _: merge.sums())
+        self._flight = None
+        merged = merge.result(entry, math.fsum(note.weight for note in notes))
+        state.anchors |= merged.anchors
+        state.outer_momentum |= merged.momenta
+        state.merged_steps |= dict.fromkeys(merged.anchors, left_after)
+        is_left_out = self.context.rounds.me not in entry.members and any(
+            step.samples for step in self._steps
         )
-        entry, notes = self.run_round(
-            "deltas", fragment.parameters, mine, send, lambda _: summation.finish(summation.everything)
-        )
-        self._apply(self._in_flight.popleft(), entry, math.fsum(note.weight for note in notes))
-        self.conclude(entry, notes)
-
-    def _apply(self, fragment: _Fragment, entry: Entry, weight: float) -> None:
-        state, parameters, summation = self._state, fragment.parameters, fragment.summation
-        corrections = summation.mine.tensors  # our deltas, until the outer step is taken off them
-        # Merged without us, so all that we have trained on since the last merge is being dealt again.
-        if is_void := self._has_lost_steps or self.context.rounds.me not in entry.members:
-            self._weight, self._samples, self._has_lost_steps = 0.0, 0, False
-        outer_step = self.outer_step(parameters, fragment.steps)
-        for segment, mean in summation.unpack(entry, summation.everything, 1 / weight if weight else 0.0):
-            parameter, where = parameters[segment.tensor], segment.in_tensor
-            step = outer_step(parameter.name, where, mean)
-            state.anchors[parameter.name][where] -= step
-            corrections[segment.tensor][where] -= step
-        if state.local_steps and not is_void:
-            merged = map(operator.iadd, corrections.values(), self._staging.read(parameters))
-            self._staging.write(zip(parameters, merged, strict=True))
+        if self._has_lost_steps or is_left_out:  # all that we have not committed is being dealt again
+            self._staging.write((each, state.anchors[each.name]) for each in self._parameters)
+            self._steps, self._has_lost_steps = deque(_Step() for _ in self._steps), False
         else:
-            self._staging.write((each, state.anchors[each.name]) for each in parameters)
+            self._staging.write(self._rebased(merge))
+        for _ in finished:
+            self._steps.popleft()
+        self.conclude(entry, notes, pending)
 
-
-def _room_for(parameters: Sequence[Parameter]) -> list[Array]:
-    dtype = np.float64 if any(item.is_double for item in parameters) else np.float32
-    return one_block([item.size for item in parameters], dtype)
+    def _rebased(self, merge: Merge) -> Iterator[tuple[Parameter, Array]]:
+        """The new anchors, plus how far we have moved since the delta left."""
+        now = self._staging.read(merge.parameters)
+        for parameter, values, sent in zip(merge.parameters, now, merge.mine.tensors.values(), strict=True):
+            np.subtract(values, sent, out=sent)
+            yield parameter, np.add(sent, self._state.anchors[parameter.name], out=sent)

@@ -15,19 +15,19 @@ from lightning_fleet.training.sync.buckets import Segment
 
 
 class Summation:
-    """A sum that outlasts views. All create it between the same two rounds; several there need a `name`."""
+    """A sum that outlasts views. All members create it between the same two rounds."""
 
-    def __init__(self, rounds: Rounds, averager: Averager, mine: Contribution, name: str = "") -> None:
+    def __init__(self, rounds: Rounds, averager: Averager, mine: Contribution) -> None:
         self.averager = averager
         self.mine = mine
         self.everything = range(len(averager.buckets))
-        tag, self._on_everyone_here = rounds.reserve()
-        self._tag = tag + name
+        self._tag, self._on_everyone_here = rounds.reserve()
         self._attempt: Reduction | None = None
 
     def offer(self, group: Group, buckets: Iterable[int]) -> None:
         if self._attempt is None or self._attempt.group is not group:
             self._attempt = Reduction(self.averager, group, self._tag, self.mine, self._on_everyone_here)
+            self._attempt.start()
         with contextlib.suppress(ViewEnded):  # the round will find out, and retry
             for index in buckets:
                 self._attempt.offer(index)

@@ -45,12 +45,13 @@ class Note(Struct, frozen=True, array_like=True):
 class SyncState(Struct):
     """What synchronizers keep between rounds. It outlasts a change of plan, and newcomers are sent it.
 
-    A field is a plain value, or arrays by parameter name.
+    A field is a plain value, or arrays or numbers by parameter name.
     """
 
     outer_momentum: dict[str, Array] = {}  # by parameter name, as checkpoints hold it
     anchors: dict[str, Array] = {}  # the global weights; empty while the replica itself holds them
-    local_steps: int = 0  # since the last delta left
+    local_steps: int = 0  # since the anchors were taken
+    merged_steps: dict[str, int] = {}  # how many of those each anchor has taken in
     may_overlap: bool = True  # gradients can leave during the backward pass
 
 
@@ -77,9 +78,9 @@ class SyncContext:
 class Synchronizer(ABC):
     """One way of keeping replicas together, under one plan. For each batch the manager calls:
 
-        before_forward, [begin_backward, on_gradient..., synchronize,] end_batch
+        [between_steps,] before_forward, [begin_backward, on_gradient..., synchronize,] end_batch
 
-    The bracketed calls come once for each optimizer that steps, so perhaps not at all. To commit steps, call
+    The calls of a backward pass come once for each optimizer that steps, if any. To commit steps, call
     `partition.seal` when they end, then `run_round`, apply its result, and `conclude`. For a way with local
     steps, subclass `LocalSGDSync`, which has all that and what a save between merges needs.
     """
@@ -90,6 +91,9 @@ class Synchronizer(ABC):
         self.context = context
         self.plan = plan
         self._averagers: dict[tuple[str, ...], Averager] = {}
+
+    def between_steps(self) -> None:  # noqa: B027
+        """Newcomers have been served, so a sum may leave."""
 
     def before_forward(self) -> None:  # noqa: B027
         """The weights are about to be trained. It may be called more than once for a step."""
@@ -173,8 +177,11 @@ class Synchronizer(ABC):
             )
         return entry, read(entry.notes)
 
-    def conclude(self, entry: Entry, notes: Sequence[Note]) -> None:
-        """The round's result has been applied. Samples of machines that were not in it are dealt again."""
+    def conclude(self, entry: Entry, notes: Sequence[Note], pending: int = 0) -> None:
+        """The round's result has been applied. It commits the sealed steps, but the last `pending`.
+
+        Samples of machines that were not in it are dealt again.
+        """
         context = self.context
         context.checker.buffers.merge([note.buffers for note in notes], [note.weight for note in notes])
         context.contributors, context.wants_stop = entry.members, False
@@ -182,5 +189,5 @@ class Synchronizer(ABC):
         reports = dict(zip(entry.members, (note.report for note in notes), strict=True))
         context.tuner.observe(reports, context.step)
         pairs = zip(entry.members, notes, strict=True)
-        context.partition.commit(tuple(member for member, note in pairs if not note.has_lost_steps))
+        context.partition.commit(tuple(member for member, note in pairs if not note.has_lost_steps), pending)
         context.partition.assign(entry.members)

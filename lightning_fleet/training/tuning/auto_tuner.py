@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 
+from lightning_fleet.config.settings import Settings
 from lightning_fleet.elastic.rounds import SHARED_CHOICES
+from lightning_fleet.elastic.suspension import LinkWatch
 from lightning_fleet.errors import MismatchError
 from lightning_fleet.host import Monitor
+from lightning_fleet.membership import Phase
 from lightning_fleet.net import PeerId
 from lightning_fleet.training.data.partition import BatchPartition
 from lightning_fleet.training.metrics.meter import Meter
 from lightning_fleet.training.metrics.progress import ProgressReporter
-from lightning_fleet.training.tuning import probe
+from lightning_fleet.training.tuning import probe, solo_switch
 from lightning_fleet.training.tuning.plan import Plan
-from lightning_fleet.training.tuning.planner import Planner
-from lightning_fleet.training.tuning.state import Preferences, Report, TuningState
+from lightning_fleet.training.tuning.planner import Limits, Planner, allows_solo, options
+from lightning_fleet.training.tuning.solo import Mode, Solo
+from lightning_fleet.training.tuning.state import Preferences, Report, Suspension, TuningState
 from lightning_fleet.utils.terminal import log
-
-FIRST_SUSPENSION_SECONDS = 60.0
 
 
 class AutoTuner:
@@ -37,11 +39,18 @@ class AutoTuner:
         self._monitor = monitor
         self._steps = 0
         self._wait = 0.0
-        self._suspension = 0.0
+        self._links = LinkWatch(self._rounds.participant.fleet)
 
-    def start(self, planner: Planner, values: int, steps: float) -> Plan:
-        self.tuning.planner, self.tuning.steps = planner, steps
-        plan = self._plan(values)
+    def start(self, settings: Settings, limits: Limits, values: int) -> Plan:
+        tuning = self.tuning
+        tuning.planner, tuning.limits = (
+            Planner.of(options(settings, limits), must_repeat=limits.must_repeat),
+            limits,
+        )
+        # Machines that cannot be suspended take local steps of no samples instead.
+        can_wait = tuning.preferences.may_suspend or limits.longest_interval > 1
+        tuning.solo = Solo(can_wait and allows_solo(settings, limits), tuning.preferences.may_suspend)
+        plan = self.plan(values)
         self.meter.start()
         return plan
 
@@ -58,7 +67,7 @@ class AutoTuner:
     def report(self, loss: float | None, head_start: float | None) -> Report:
         steps, self._steps = self._steps, 0
         return Report(
-            timings=self.meter.take_timings(),
+            *self.meter.take_timings(),
             steps=steps,
             wait=self._wait,
             head_start=head_start,
@@ -66,6 +75,7 @@ class AutoTuner:
             capacity=self.capacity,
             condition=self._monitor.condition,
             gpu_cores=self._monitor.hardware.gpu_cores if self.uses_gpu_cores else None,
+            link_rate=self._links.poll() if self.solo_mode is Mode.SOLO else None,
             checksum=self.tuning.checksum(self._partition),
         )
 
@@ -79,15 +89,47 @@ class AutoTuner:
         self.reporter.note(step, reports, self._partition, self.tuning)
         self.tuning.has_news = True
 
-    def retune(self, values: int) -> Plan | None:
+    def rebalance(self, values: int) -> Suspension | None:
         """Between two steps, with no round under way: act on the reports."""
-        if not self.tuning.has_news:
-            return None
         self.tuning.has_news = False
-        if (suspended := self.tuning.rebalance(self._partition)) == self._rounds.me:
-            self._suspension = FIRST_SUSPENSION_SECONDS * 2 ** (self.tuning.suspensions[suspended] - 1)
-            self._rounds.participant.suspend()
-        return self._plan(values)
+        return self.tuning.rebalance(self._partition) or solo_switch.review(
+            self.tuning, self._partition, values
+        )
+
+    def suspend(self, suspension: Suspension) -> None:
+        """Those who do not stay return from this only if they must take the job over."""
+        rounds, partition = self._rounds, self._partition
+        is_solo = self.solo_mode is Mode.SOLO
+        if rounds.me not in suspension.staying and (is_solo or rounds.me in rounds.members):
+            rounds.participant.suspend(suspension.seconds)
+        elif is_solo:  # whoever was catching up replays this decision, and waits too
+            rounds.participant.donor.release()
+        partition.assign(members := rounds.agree("a suspension").members)
+        if is_solo and members != suspension.staying:
+            self.tuning.solo.enter(Mode.RECALL)
+
+    @property
+    def solo_mode(self) -> Mode:
+        return self.tuning.solo.mode
+
+    def waiting(self) -> set[PeerId]:
+        """The machines that may be sitting out."""
+        idle = self._rounds.participant.fleet.peers(Phase.STANDBY) if self._partition.soloist else ()
+        return {*self.tuning.suspensions, *idle}
+
+    def end_solo(self) -> None:
+        solo_switch.end(self.tuning, self._partition)
+        self._partition.assign(self._rounds.members)
+
+    def plan(self, values: int) -> Plan:
+        planner, members = self.tuning.planner, self._rounds.members
+        if len(members) == 1:
+            return Plan()
+        if planner.wants_probe(len(members)):
+            network = probe.measure(self._rounds, values)
+            planner.measured(network, len(members))
+            self._rounds.participant.fleet.mesh.note_rate(set(members) - {self._rounds.me}, network.rate)
+        return self.tuning.replan(members, values)
 
     def tell_summary(self) -> None:
         if self.meter.steps:
@@ -108,16 +150,3 @@ class AutoTuner:
     def load_state(self, tuning: TuningState) -> None:
         self.tuning = tuning
         self.meter.take_timings()
-
-    def take_suspension(self) -> float:
-        """The seconds for which this machine is to stay away."""
-        seconds, self._suspension = self._suspension, 0.0
-        return seconds
-
-    def _plan(self, values: int) -> Plan:
-        planner, members = self.tuning.planner, self._rounds.members
-        if len(members) > 1 and planner.wants_probe(len(members)):
-            network = probe.measure(self._rounds, values)
-            planner.measured(network, len(members))
-            self._rounds.participant.fleet.mesh.note_rate(set(members) - {self._rounds.me}, network.rate)
-        return self.tuning.replan(members, values) if len(members) > 1 else Plan()

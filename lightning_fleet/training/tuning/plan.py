@@ -10,9 +10,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import msgspec
 from msgspec import Struct
 
-from lightning_fleet.training.sync.buckets import bucket_size
+from lightning_fleet.training.sync.buckets import LARGEST_BUCKET, bucket_size
 
 # Bits on the wire for a value, and seconds of one core to encode and decode it on its way.
 _COSTS = {
@@ -26,14 +27,18 @@ _COSTS = {
     "topk": (1.6, 8e-9),
 }
 # What each further machine adds to a step's learning, where the first adds 1, and the part of that which a
-# codec or an interval keeps. Medians of the quality table in docs/performance.md; above 20 steps, guesses.
-_EXACT_YIELD = 0.47
+# codec or an interval keeps. From the tables in docs/performance.md; above 20 steps, guesses.
+_EXACT_YIELD = 0.6
 _CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit": 0.38, "topk": 0.73}
-_INTERVAL_YIELD = {1: 1.0, 5: 0.64, 10: 0.64, 20: 0.57, 50: 0.3, 100: 0.15}
+_INTERVAL_YIELD = {5: 0.8, 3: 0.75, 2: 0.75, 10: 0.7, 20: 0.57, 50: 0.3, 100: 0.15}  # the best first
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
 _BYTE_COST = 3e-9  # seconds of one core to encrypt, send, receive and decrypt a byte
-_MERGE_COST = 25e-9  # seconds of one core for each value of a DiLoCo round, which passes over four arrays
+_MERGE_COST = 4e-9  # seconds that a value of a DiLoCo round takes from the thread that computes
+_ROUND_COST = 1.5e-3  # seconds for a round's messages and bookkeeping, beside the network's latency
+_ROUND_SHARE = 1 / 15  # of the time, the most that the rounds of further fragments may take
+_MOST_FRAGMENTS = 16
+_SOLO_SECONDS = 1.0  # the shortest interval at which idle members take the soloist's weights
 _LAST_BUCKET = 1 / 12  # the part of the traffic that starts only when the backward pass is over
 _CLOSE = 0.97  # a more exact plan is preferred while it keeps this much of the best one's gain
 _WORTH_A_CHANGE = 1.06
@@ -47,14 +52,18 @@ class Plan(Struct, frozen=True):
 
     compression: str = "none"
     sync_every: int = 1
-    delay: int = 0  # steps between sending a DiLoCo delta and merging the result
+    fragments: int = 1  # of the model, which DiLoCo merges in turn
+    delay: int = 0  # steps that the deltas of all fragments may take to arrive
     bucket_size: int = 0  # values; zero until the link is measured
+    is_solo: bool = False  # only the leader trains, and the others take its weights as they come
 
     @property
     def is_exact(self) -> bool:
         return self.compression == "none" and self.sync_every == 1
 
     def __str__(self) -> str:
+        if self.is_solo:
+            return f"one machine's weights every {self.sync_every} steps"
         codec = "exact" if self.compression == "none" else self.compression
         if self.sync_every == 1:
             return f"{codec} gradients at every step"
@@ -84,6 +93,7 @@ class Situation:
     strength: float  # the fleet's compute, in units of its fastest member
     network: Network
     overlap: float = 0.55  # the part of a step in which gradients can already travel
+    steps_in_a_row: float = math.inf  # after which local steps are merged at once, as for a validation
 
     def sent_bytes(self, compression: str) -> float:
         return 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
@@ -97,11 +107,22 @@ class Situation:
         exposed = self.transfer_seconds("none") - self.overlap * self.compute
         return exposed <= max(_IN_TIME * (self.compute + 2 * self.network.latency), _TIMER_NOISE_SECONDS)
 
+    @property
+    def round_seconds(self) -> float:
+        return self.network.latency + _ROUND_COST
+
     def plan(self, compression: str, sync_every: int) -> Plan:
-        """The shortest delay that hides the traffic. A merge is never later than half an interval."""
-        needed = (1.1 * self.transfer_seconds(compression) + 2 * self.network.latency) / self.compute
-        bucket = bucket_size(self.values, self.network.rate * 8 / _COSTS[compression][0])
-        return Plan(compression, sync_every, min(math.ceil(needed), sync_every // 2), bucket)
+        """As many fragments as are worth their rounds, and the shortest delay that hides their traffic."""
+        if sync_every == 1:
+            bucket = bucket_size(self.values, self.network.rate * 8 / _COSTS[compression][0])
+            return Plan(compression, bucket_size=bucket)
+        affordable = int(_ROUND_SHARE * sync_every * self.compute / self.round_seconds)
+        fragments = max(1, min(affordable, sync_every, _MOST_FRAGMENTS))
+        needed = (
+            1.1 * self.transfer_seconds(compression) + 2 * fragments * self.network.latency
+        ) / self.compute
+        delay = min(math.ceil(needed), sync_every if fragments > 1 else sync_every // 2)
+        return Plan(compression, sync_every, fragments, delay, LARGEST_BUCKET)
 
     def overhead(self, plan: Plan) -> float:
         """Seconds that synchronising adds to a step."""
@@ -111,19 +132,47 @@ class Situation:
             # One thread moves the bytes, so a faster link proves that they cost less.
             moving = min(self.sent_bytes(plan.compression) * _BYTE_COST, transfer)
             work = self.values * _COSTS[plan.compression][1] + moving
-            return exposed + 2 * self.network.latency + work / 2
+            return exposed + self.network.latency + self.round_seconds + work / 2
         exposed = max(transfer - plan.delay * self.compute, 0.0)
-        return (exposed + self.network.latency + self.values * _MERGE_COST) / plan.sync_every
+        return (exposed + plan.fragments * self.round_seconds + self.values * _MERGE_COST) / plan.sync_every
 
-    def gain(self, plan: Plan) -> float:
+    def solo_plan(self, step_seconds: float) -> Plan:
+        """For machines that cannot be suspended. Its merges change nothing on the soloist, so may be rare."""
+        interval = math.ceil(max(4 * self.transfer_seconds("none"), _SOLO_SECONDS) / step_seconds)
+        plan = replace(self, compute=step_seconds).plan("none", max(2, interval))
+        return msgspec.structs.replace(plan, delay=plan.sync_every, is_solo=True)
+
+    def settling_seconds(self, plan: Plan) -> float:
+        """What the merges that cannot be hidden add to a step."""
+        if plan.sync_every == 1:
+            return 0.0
+        return (
+            self.transfer_seconds(plan.compression) + 2 * plan.fragments * self.round_seconds
+        ) / self.steps_in_a_row
+
+    def step_seconds(self, plan: Plan, measured: float | None = None) -> float:
+        """A time that was `measured` covers the batches alone."""
+        return (measured or self.compute + self.overhead(plan)) + self.settling_seconds(plan)
+
+    def worth(self, plan: Plan) -> float:
+        """How much a step learns, where the fastest member learns 1 in the time that the step computes."""
+        if plan.sync_every > 1:  # a delta's own noise hides that of its codec
+            nearest = min((steps for steps in _INTERVAL_YIELD if steps >= plan.sync_every), default=0)
+            return _worth(self.strength, _INTERVAL_YIELD.get(nearest, 0.05))
+        # Rounding blurs the fastest member's gradients too, however little the others add.
+        return (
+            _worth(self.strength)
+            * _worth(self.members, _CODEC_YIELD[plan.compression])
+            / _worth(self.members)
+        )
+
+    def gain(self, plan: Plan, measured: float | None = None) -> float:
         """How many times sooner than its fastest member the fleet should reach a given loss."""
-        interval = next((value for steps, value in _INTERVAL_YIELD.items() if steps >= plan.sync_every), 0.05)
-        if plan.sync_every > 1:  # DiLoCo's error feedback makes up for a coarse codec
-            worth = _worth(self.strength, interval)
-        else:  # rounding blurs the fastest member's gradients too, however little the others add
-            blur = _worth(self.members, _CODEC_YIELD[plan.compression]) / _worth(self.members)
-            worth = _worth(self.strength) * blur
-        return worth * self.compute / (self.compute + self.overhead(plan))
+        return self.worth(plan) * self.compute / self.step_seconds(plan, measured)
+
+    def cost(self, plan: Plan, measured: float | None = None) -> float:
+        """Seconds in which the plan learns as much as one exact step does."""
+        return self.step_seconds(plan, measured) * _worth(self.strength) / self.worth(plan)
 
 
 def _worth(machines: float, kept: float = 1.0) -> float:
@@ -151,15 +200,23 @@ def choose(situation: Situation, options: Iterable[tuple[str, int]], current: Pl
     return safest if plans.index(safest) < rank((current.compression, current.sync_every)) else current
 
 
-def explain(situation: Situation, plan: Plan) -> str:
-    gain, exact = situation.gain(plan), situation.transfer_seconds("none")
+def explain(situation: Situation, plan: Plan, measured: float | None = None) -> str:
+    """The plan's step may have been `measured` already."""
+    gain, exact = situation.gain(plan, measured), situation.transfer_seconds("none")
     taken = f"{exact:.2g}" if exact >= 0.001 else "under 0.001"
+    rate = situation.strength * situation.compute / situation.step_seconds(plan, measured)
     line = (
         f"Plan: {plan}. A step computes for {situation.compute:.2g} s, and exact gradients take "
-        f"{taken} s on {situation.network.describe(situation.members)}. Expect to learn {gain:.1f}x as "
-        "fast as the fastest machine alone."
+        f"{taken} s on {situation.network.describe(situation.members)}. Expect to learn {_times(gain)}x as "
+        f"fast as the fastest machine alone, on {_times(rate)}x its samples a second."
     )
-    if gain >= 1:
-        return line
+    return line if gain >= 1 else f"{line} Pooling will not pay: {advice(situation)}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio >= 0.95 else 2}f}"
+
+
+def advice(situation: Situation) -> str:
     cable = "a cable between the machines, " if situation.network.is_shared else ""
-    return f"{line} Pooling will not pay: try {cable}a larger batch, or fewer trainable parameters (LoRA)."
+    return f"try {cable}a larger batch, or fewer trainable parameters (LoRA)."

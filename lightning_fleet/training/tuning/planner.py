@@ -21,7 +21,7 @@ from lightning_fleet.training.tuning.plan import (
 _WINDOW = 7  # rounds whose waits are judged together
 _SURPRISE = 0.25  # of a step's time
 _PROBE_EVERY_SECONDS = 120.0
-_DELTA_CODEC = "2bit"
+_DELTA_CODECS = ("4bit", "2bit")
 _INTERVALS_IN_A_RUN = 20
 _ASSUMED_STEPS = 200
 _BACKWARD_SHARE = 2 / 3
@@ -36,12 +36,13 @@ class Limits:
     exact_only: bool = False
     must_repeat: bool = False  # so nothing may depend on measured times
     steps: float = math.inf  # in all, if that is known
+    steps_in_a_row: float = math.inf  # between two validations, or ends of an epoch
 
     @classmethod
     def of_run(cls, steps: float | None, steps_in_a_row: float) -> Limits:
         """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
         longest = min((steps or _ASSUMED_STEPS) / _INTERVALS_IN_A_RUN, steps_in_a_row)
-        return cls(longest, steps=steps or math.inf)
+        return cls(longest, steps=steps or math.inf, steps_in_a_row=steps_in_a_row)
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
@@ -54,9 +55,18 @@ def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
     if isinstance(settings.sync_every, int):
         return [(codec, settings.sync_every) for codec in codecs]
     longest = 1 if is_named and settings.sync_every is None else limits.longest_interval
-    intervals = [steps for steps in AUTOMATIC_INTERVALS if 1 < steps <= longest]
-    delta_codec = settings.compression if is_named else _DELTA_CODEC
-    return [*((codec, 1) for codec in codecs), *((delta_codec, steps) for steps in intervals)]
+    intervals = [steps for steps in AUTOMATIC_INTERVALS if steps <= longest]
+    delta_codecs = codecs if is_named else _DELTA_CODECS
+    return [
+        *((codec, 1) for codec in codecs),
+        *((codec, steps) for steps in intervals for codec in delta_codecs),
+    ]
+
+
+def allows_solo(settings: Settings, limits: Limits) -> bool:
+    """A setting that the user has named is obeyed."""
+    is_automatic = settings.compression == "auto" and settings.sync_every in (None, "auto")
+    return settings.solo and is_automatic and not limits.must_repeat
 
 
 class Planner(Struct):
