@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import statistics
 import time
 import warnings
@@ -17,9 +18,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
+from lightning_fleet.utils.terminal import recent_messages
 from testbed import Lab, run_fleet
 
 HOUR = 3600.0
+_FORECAST = re.compile(r"Expect to learn ([\d.]+)x .*? on ([\d.]+)x its samples")
 
 
 class Local(list[Any]):
@@ -34,6 +37,7 @@ class Run:
     shares: list[int] = field(default_factory=Local)
     curve: list[tuple[int, float]] = field(default_factory=list)  # steps done, held-out loss
     plan: str = ""
+    forecast: tuple[float, ...] = ()  # the last: of learning, and of samples a second
 
     def step_seconds(self, skip: int = 0) -> float:
         return (self.times[-1] - self.times[skip]) / (len(self.times) - 1 - skip)
@@ -80,6 +84,10 @@ class Recorder(L.Callback):
         self.run.plan = str(manager.plan) if manager else ""
         if self._keep(trainer.global_step):
             self._weights[trainer.global_step] = _copy(module)
+
+    def on_train_end(self, *_: Any) -> None:
+        for found in _FORECAST.findall(" ".join(text for *_, text in recent_messages())):
+            self.run.forecast = tuple(map(float, found))
 
     def evaluate(self, module: Any, loss: Callable[[Any], float]) -> Run:
         """On every machine. Rank 0 gets the curve, whose last point is the model that `fit` returned."""

@@ -30,6 +30,7 @@ class Contender:
     strategy: str
     steps: int
     every: int = 0  # steps between evaluations; without them, it takes the exact curve
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Scene:
 SCENES = {
     "wifi": Scene(
         "4 hosts, shared 100 Mbit/s, stand-in compute", 4, 100, True, room.SECONDS_PER_SAMPLE,
-        {"macfleet": Contender("macfleet", 800, 50), "DDP": Contender("ddp", 6)},
+        {"macfleet": Contender("macfleet", 750, 50), "DDP": Contender("ddp", 6)},
     ),
     "switched": Scene(
         "4 hosts, switched 1 Gbit/s, stand-in compute", 4, 1000, False, room.SECONDS_PER_SAMPLE,
@@ -71,10 +72,10 @@ SCENES = {
 def train(index: int, who: Contender, hosts: int, seconds_per_sample: float, batches: int = 1) -> harness.Run:
     if not seconds_per_sample and hosts > 1:
         harness.keep_to_core(index)
-    model = room.RoomJob(seconds_per_sample)
+    model = room.RoomJob(seconds_per_sample, who.seed)
     recorder = harness.Recorder(lambda step: who.every > 0 and step % who.every == 0)
     trainer = harness.trainer(who.strategy, hosts, max_steps=who.steps, callbacks=[recorder])
-    trainer.fit(model, room.train_loader(batches * room.BATCH_SIZE))
+    trainer.fit(model, room.train_loader(batches * room.BATCH_SIZE, who.seed))
     return recorder.evaluate(model, room.held_out_loss).smoothed() if who.every else recorder.run
 
 

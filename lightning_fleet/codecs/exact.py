@@ -24,9 +24,7 @@ class Exact:
         values = payload.view(out.dtype)
         # Overflowed gradients are routine under mixed precision, and the optimizer's business.
         with np.errstate(all="ignore"):
-            if weight != 1:
-                values = values * out.dtype.type(weight)
             if add:
-                out += values
+                out += values if weight == 1 else values * out.dtype.type(weight)
             else:
-                out[:] = values
+                np.multiply(values, out.dtype.type(weight), out=out)

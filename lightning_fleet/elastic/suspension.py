@@ -28,7 +28,8 @@ def sit_out(fleet: Fleet, seconds: float, since_round: int) -> bool:
     while time.monotonic() < deadline and not fleet.has_job_ended():
         if found := fleet.peers(Phase.READY):
             running, seen_at = found, time.monotonic()
-        elif fleet.ended().issuperset(running) or time.monotonic() - seen_at > _DESERTED_SECONDS:
+        is_certain = not found and fleet.ended().union(fleet.peers(Phase.STANDBY)).issuperset(running)
+        if is_certain or time.monotonic() - seen_at > _DESERTED_SECONDS:
             return False
         with contextlib.suppress(TimeoutError):
             wanted = [(peer, tag) for peer in running for tag in (_RECALL, _PROBE)]

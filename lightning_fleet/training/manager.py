@@ -194,7 +194,8 @@ class Manager:
         self.last_weight, self.gradient_scale = weight, batches.factor / loss_scale
         if completes:
             self._find_trainable()
-            self._sync.begin_backward(batches.factor, loss_scale)
+            if not self._tuner.wants_first_timing(self._values):
+                self._sync.begin_backward(batches.factor, loss_scale)
         return factor * multiplier(portion, form)
 
     @_abridged
@@ -204,6 +205,8 @@ class Manager:
         context.wants_stop |= stop
         context.loss = loss if batches.weight else None
         with self._tuner.meter.synchronising():
+            if self._tuner.wants_first_timing(self._values):
+                self._adopt(self._tuner.time_first_step(self._values))
             self._sync.synchronize(batches, loss_scale)
         context.step += 1
         self._has_stepped = True

@@ -70,9 +70,8 @@ class Referee:
             raise Violation(f"Machines hold different states after step {manager.step} of one history.")
         trained = set(np.flatnonzero(weights.all(axis=0)).tolist())  # in every fragment
         if len(trained) < position.samples:
-            raise Violation(
-                f"The weights show {len(trained)} of {position.samples} samples: one counts twice, or not at all."
-            )
+            shown = f"{len(trained)} of {position.samples} samples"
+            raise Violation(f"The weights show {shown}: one counts twice, or not at all.")
         self._half_merged.update(
             key for key in tracker.returned if key not in trained and weights[:, key].any()
         )

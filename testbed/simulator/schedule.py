@@ -73,6 +73,7 @@ class Schedule:
     sync_every: int | Literal["auto"] = 1
     is_own_loop: bool = False  # so a machine comes back by a replay, and a new one fast-forwards
     may_suspend: bool = False
+    may_go_solo: bool = False
 
     @property
     def quiet_from(self) -> float:

@@ -72,7 +72,7 @@ class Simulation:
             for index in fault.machines if fault.kind is Kind.LATE_JOIN else ():
                 starts[index] = fault.start
         for index, start in enumerate(starts):
-            self.clock.at(start, self._start, index)
+            self.clock.at(start, self.start, index)
 
     def __enter__(self) -> Self:
         self._undo.enter_context(substituted(self._make_mesh, self.referee, self._random))
@@ -165,7 +165,7 @@ class Simulation:
         if self.scripts[index].error is None and not self.scripts[index].fleet.closed:
             self._threads[index].throw(KeyboardInterrupt)
 
-    def _start(self, index: int) -> None:
+    def start(self, index: int) -> None:
         schedule, Process.current = self.schedule, Process(self.clock)
         settings = Settings(
             code=_code(),
@@ -174,6 +174,7 @@ class Simulation:
             lead=index == schedule.founder or None,
             compression="none",  # or the referee could not read the samples off the weights
             sync_every=schedule.sync_every,
+            solo=schedule.may_go_solo,
         )
         self.scripts[index] = Script(schedule, settings, self.referee, self._random)
         self._threads[index] = Thread(self.scripts[index].main)

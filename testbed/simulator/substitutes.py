@@ -27,6 +27,7 @@ from lightning_fleet.training.sync.equalising import Comparison
 from lightning_fleet.training.sync.replica_checker import ReplicaChecker
 from lightning_fleet.training.tuning import probe
 from lightning_fleet.training.tuning.plan import Network
+from lightning_fleet.training.tuning.planner import allows_solo
 from lightning_fleet.utils.seams import replaced
 from lightning_fleet.utils.terminal import show_messages
 from testbed.simulator import process
@@ -40,6 +41,7 @@ _RATES = (
     3e4,
     1e7,
 )  # bytes a second: for this model, slow enough for DiLoCo and fast enough for exact steps
+_LATENCIES = (0.02, 0.02, 0.15)  # seconds: short enough for many fragments, and too long
 _HOST = SimpleNamespace(hardware=host.Hardware(), condition=host.Condition())
 
 
@@ -52,10 +54,11 @@ def substituted(make_mesh: Callable[..., object], referee: Referee, random: Rand
             referee.went_on(fleet.me, view)
         return outcome
 
-    def measure(rounds: Rounds, values: int) -> Network:
+    def measure(rounds: Rounds, step_bytes: int) -> Network:
         """The simulated links have no rate, so the leader makes one up."""
         entry = rounds.broadcast(
-            "measuring the network", lambda: encode(Network(random.choice(_RATES), 0.02, False))
+            "measuring the network",
+            lambda: encode(Network(random.choice(_RATES), random.choice(_LATENCIES), False)),
         )
         return decode(entry.results[0], Network)
 
@@ -73,6 +76,7 @@ def substituted(make_mesh: Callable[..., object], referee: Referee, random: Rand
         id(show_messages): list,
         id(hand_over): watched_handover,
         id(probe.measure): measure,
+        id(allows_solo): lambda settings, limits: settings.solo,  # although the codec is named
     }
     with contextlib.ExitStack() as undo:
         for module, name in _places(frozenset(stand_ins)):

@@ -24,7 +24,7 @@ def test_every_sample_counts_as_on_one_machine_while_the_shares_move():
         moved = steps(simulation)[0]
         assert simulation.run_until(lambda: steps(simulation)[0] > moved + 2, 20)
         simulation.finish()
-        weights, batch = scripts[0].model.weights, 3 * BATCH_SIZE
+        [weights], batch = scripts[0].model.weights, 3 * BATCH_SIZE
         expected = np.where(np.arange(len(weights)) < scripts[0].manager.step * batch, 1 / batch, 0)
         np.testing.assert_allclose(weights, expected, rtol=1e-6)
 
@@ -36,7 +36,7 @@ def test_a_save_between_merges_holds_every_machines_steps_and_changes_nothing():
         def save():
             before = saver.model.weights.copy()
             saver.manager.show_whole_model()
-            saved.extend([saver.manager.step, np.count_nonzero(saver.model.weights)])
+            saved.extend([saver.manager.step, np.count_nonzero(saver.model.weights.all(axis=0))])
             saver.manager.show_own_model()
             np.testing.assert_array_equal(saver.model.weights, before)
 
@@ -67,11 +67,12 @@ def test_a_later_format_is_refused():
 class FadingOuterRate(LocalSGDSync):
     """A third way, with a state of its own: each parameter's merges count for less and less."""
 
-    def outer_step(self, parameters, steps):
-        rates = self.context.state.outer_momentum
+    def outer_step(self, parameters, steps, momenta):
         for each in parameters:
-            rates[each.name] = rates.get(each.name, np.ones(1, np.float32)) * 0.9
-        return lambda name, where, delta: rates[name] * delta
+            momenta[each.name] = (
+                self.context.state.outer_momentum.get(each.name, np.ones(1, np.float32)) * 0.9
+            )
+        return lambda name, where, delta: momenta[name] * delta
 
 
 @pytest.mark.parametrize("way", [LocalSGDSync, FadingOuterRate])

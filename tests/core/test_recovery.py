@@ -9,6 +9,7 @@ import pytest
 
 from lightning_fleet.elastic.recovery import TRANSITIONS, Event, State, next_state
 from lightning_fleet.errors import PeerError
+from lightning_fleet.training.tuning import plan
 from testbed.simulator import Fault, Kind
 from testbed.simulator.process import sleep
 from tests.core.parts import states, steps, training
@@ -190,8 +191,9 @@ def test_a_machine_that_only_slows_the_fleet_is_suspended_and_called_back_at_the
         simulation.finish()
 
 
-def test_a_machine_may_replay_the_decision_to_suspend_it():
+def test_a_machine_may_replay_the_decision_to_suspend_it(monkeypatch):
     """It sleeps through a long validation, after the merge that has shown it to be too slow."""
+    monkeypatch.setattr(plan, "_MOST_FRAGMENTS", 1)  # or the next step would bring newer reports
     ways = []
     for step in (18, 19, 20):
         with training(3, sync_every=4, may_suspend=True) as (simulation, scripts):

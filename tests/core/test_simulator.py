@@ -14,8 +14,8 @@ from lightning_fleet.elastic.state_transfer import Donor
 from lightning_fleet.membership.election import Membership
 from lightning_fleet.membership.journal import Position, decide
 from lightning_fleet.training import Manager, TrainingState
-from lightning_fleet.training.data.partition import BatchPartition
 from lightning_fleet.training.data.tracker import SampleTracker
+from lightning_fleet.training.tuning import plan, state
 from testbed.simulator import Fault, Kind, Schedule, simulate
 
 SCHEDULES = [schedule for schedule in map(Schedule.draw, range(200)) if schedule.size <= 10]
@@ -80,18 +80,21 @@ def ignore_the_quorum(patch):
     patch.setattr(handover, "decide", lenient)
 
 
-def forget_lost_samples(patch):
+def commit_with(patch, arguments):
     commit = SampleTracker.commit
-    patch.setattr(SampleTracker, "commit", lambda self, contributors: commit(self, list(self.outstanding)))
+    patch.setattr(SampleTracker, "commit", lambda self, *given: commit(self, *arguments(self, *given)))
+
+
+def forget_lost_samples(patch):
+    commit_with(patch, lambda self, _, pending: (set().union(*self.outstanding), pending))
 
 
 def deal_trained_samples_again(patch):
-    commit = SampleTracker.commit
-    patch.setattr(SampleTracker, "commit", lambda self, contributors: commit(self, contributors[1:]))
+    commit_with(patch, lambda self, contributors, pending: (contributors[1:], pending))
 
 
-def commit_samples_that_came_after_the_delta(patch):
-    patch.setattr(BatchPartition, "seal", lambda self: None)
+def commit_steps_that_a_fragment_lacks(patch):
+    commit_with(patch, lambda self, contributors, pending: (contributors, max(0, pending - 1)))
 
 
 def leave_the_outer_momentum_out_of_a_snapshot(patch):
@@ -100,6 +103,8 @@ def leave_the_outer_momentum_out_of_a_snapshot(patch):
 
 
 def take_a_snapshot_while_a_delta_is_in_flight(patch):
+    patch.setattr(plan, "_MOST_FRAGMENTS", 1)  # which are in flight for longer
+    patch.setattr(state, "_ASSUMED_STEP_SECONDS", 0.1)
     patch.setattr(Manager, "serve_snapshots", lambda self, snapshots: self._joining.serve(snapshots))
 
 
@@ -118,7 +123,7 @@ def never_end_a_stream(patch):
         (ignore_the_quorum, "under half"),
         (forget_lost_samples, "was dropped"),
         (deal_trained_samples_again, "counts twice"),
-        (commit_samples_that_came_after_the_delta, "was dropped"),
+        (commit_steps_that_a_fragment_lacks, "was dropped"),
         (leave_the_outer_momentum_out_of_a_snapshot, "different states"),
         (take_a_snapshot_while_a_delta_is_in_flight, "out of step"),
         (never_take_a_machine_back, "No recovery"),

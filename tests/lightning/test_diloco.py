@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 
 from lightning_fleet.training.sync.averaging import Contribution
 from lightning_fleet.training.sync.diloco import OUTER_MOMENTUM, OUTER_RATE
@@ -26,45 +26,46 @@ class Wide(Regression):
         return torch.optim.Adam(self.parameters(), 0.003)
 
 
-def fit(index, steps, width=None):
+def fit(index, steps, width=None, deterministic=False):
     module = Regression(seed=index) if width is None else Wide(width, seed=index)
-    fitting = trainer(max_steps=steps, max_epochs=-1)
+    fitting = trainer(max_steps=steps, max_epochs=-1, deterministic=deterministic)
     fitting.fit(module, loader(8, 800))
     return module.state_dict(), fitting.strategy.call.manager.scalars()["fleet/wire_bytes"]
 
 
-def by_hand(steps, every):
-    """Two machines. Each merge lands a step late, and the last, short interval is plainly averaged."""
+def by_hand(steps, every, turns):
+    """Two machines. A tensor leaves at its turn and lands a step late. Short intervals get the mean."""
     first, data = Regression(), dataset(800)
     modules = [first, copy.deepcopy(first)]
     optimizers = [module.configure_optimizers() for module in modules]
-
-    def weights():
-        return torch.stack([parameters_to_vector(module.parameters()).detach() for module in modules])
-
-    anchor, momentum, corrections = weights()[0], 0, None
-    for step in range(steps):
+    pairs = list(zip(*(module.parameters() for module in modules), strict=True))
+    anchors, momenta, corrections = [pair[0].detach().clone() for pair in pairs], [0] * len(pairs), {}
+    for step in range(1, steps + 1):
         for index, (module, optimizer) in enumerate(zip(modules, optimizers, strict=True)):
             optimizer.zero_grad()
-            module.loss(data[16 * step + 8 * index : 16 * step + 8 * index + 8]).backward()
+            module.loss(data[16 * step - 16 + 8 * index : 16 * step - 8 + 8 * index]).backward()
             optimizer.step()
-        if corrections is not None:
-            for module, merged in zip(modules, weights() + corrections, strict=True):
-                vector_to_parameters(merged, module.parameters())
-            corrections = None
-        if (step + 1) % every == 0:
-            delta = anchor - weights().mean(0)
-            momentum = momentum * OUTER_MOMENTUM + delta
-            anchor = anchor - OUTER_RATE * (momentum * OUTER_MOMENTUM + delta)
-            momentum, corrections = momentum.bfloat16().float(), anchor - weights()
-    vector_to_parameters(weights().mean(0), first.parameters())
-    return first.state_dict()
+        for at, pair in enumerate(pairs):
+            for tensor, correction in zip(pair, corrections.pop(at, (0, 0)), strict=True):
+                tensor.data += correction
+            if step % every == turns[at] % every or step == steps:
+                delta = anchors[at] - (pair[0].data + pair[1].data) / 2
+                if step >= every and step % every == turns[at] % every:
+                    momentum = momenta[at] * OUTER_MOMENTUM + delta
+                    delta, momenta[at] = (
+                        OUTER_RATE * (momentum * OUTER_MOMENTUM + delta),
+                        momentum.bfloat16().float(),
+                    )
+                anchors[at] = anchors[at] - delta
+                corrections[at] = [anchors[at] - tensor.data for tensor in pair]
+    return dict(zip(first.state_dict(), anchors, strict=True))
 
 
-def test_it_is_nesterov_on_the_mean_delta_merged_a_step_late():
-    states = [state for state, _ in run_fleet(fit, 2, 14, env=local(3, "none"))]
+def test_it_is_nesterov_on_the_mean_delta_of_each_fragment_in_turn_merged_a_step_late():
+    states = [state for state, _ in run_fleet(fit, 2, 14, None, True, env=local(3, "none"))]
     assert_one_model(states)
-    torch.testing.assert_close(states[0], by_hand(14, every=3), rtol=0, atol=2e-4)
+    # The second matrix has most of the values, and so the second turn too.
+    torch.testing.assert_close(states[0], by_hand(14, 3, turns=[1, 1, 1, 3, 3, 3]), rtol=0, atol=2e-4)
 
 
 def test_quantised_deltas_learn_on_a_sliver_of_the_bytes():
@@ -108,7 +109,9 @@ def save_then_resume(index):
 
     def fit(module, **arguments):
         saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=8, save_top_k=-1)
-        fitting = trainer(max_steps=20, callbacks=[Watch(), saver], enable_checkpointing=True)
+        fitting = trainer(
+            max_steps=20, callbacks=[Watch(), saver], enable_checkpointing=True, deterministic=True
+        )
         fitting.fit(module, loader(8, 800), **arguments)
         return module.state_dict()
 
@@ -169,7 +172,9 @@ def stop_on_one_machine(index, hook):
         module.trainer.should_stop |= index == 1 and module.global_step == when
 
     setattr(module, hook, wish)
-    fitting = trainer(val_check_interval=5)
+    fitting = trainer(
+        val_check_interval=5, deterministic=True
+    )  # so that the fragments do not follow the clock
     fitting.fit(module, loader(4), loader(50))
     return fitting.global_step
 
@@ -182,7 +187,7 @@ def test_one_machines_wish_to_stop_stops_all():
         ("on_train_epoch_end", 5),
     ]
     steps = run_cases(stop_on_one_machine, 2, [(local(every, "none"), hook) for hook, every in wishes])
-    assert steps == [[7, 7], [10, 10], [5, 5], [13, 13]]
+    assert steps == [[7, 7], [7, 7], [5, 5], [13, 13]]
 
 
 def fit_with_a_growing_cache(index):

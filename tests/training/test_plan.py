@@ -98,7 +98,12 @@ def test_it_warns_when_pooling_will_not_pay():
     [
         ({"compression": "int8"}, Limits(), {"int8"}, {1}),
         ({"compression": "int8", "sync_every": 7}, Limits(longest_interval=2), {"int8"}, {7}),
-        ({"compression": "4bit", "sync_every": "auto"}, Limits(longest_interval=12), {"4bit"}, {1, 5, 10}),
+        (
+            {"compression": "4bit", "sync_every": "auto"},
+            Limits(longest_interval=12),
+            {"4bit"},
+            {1, 2, 3, 5, 10},
+        ),
         ({}, Limits(must_repeat=True), {"none"}, {1}),
         ({"compression": "4bit", "sync_every": 3}, Limits(must_repeat=True), {"4bit"}, {3}),
         ({}, Limits(exact_only=True), {"none"}, {1}),

@@ -39,9 +39,21 @@ def test_whoever_is_lost_each_sample_is_trained_on_once_or_still_owed(tracker, d
         dealt = [tracker.deal(data.draw(share_tables)) for _ in range(accumulated)]
         contributors = data.draw(st.sets(members))
         trained += flat(local_batches.get(member, []) for local_batches in dealt for member in contributors)
+        tracker.seal()
         tracker.commit(contributors)
     assert sorted(trained + tracker.returned) == sorted(tracker.order)
     assert set(tracker.returned) <= set(flat(flat(local_batches.values() for local_batches in dealt)))
+
+
+def test_pending_steps_are_dealt_again_if_their_machine_is_lost_and_committed_ones_are_not():
+    tracker = SampleTracker(range(8), range(0, 9, 2), span=1)
+    for _ in range(3):
+        tracker.deal({"a": 1.0, "b": 1.0})
+        tracker.seal()
+    tracker.commit(["a", "b"], pending=2)
+    tracker.deal({"a": 1.0, "b": 1.0})
+    tracker.commit(["a"], pending=1)
+    assert (tracker.returned, tracker.outstanding) == ([3, 5, 7], [{"a": [4]}, {"a": [6]}])
 
 
 @given(trackers(), share_tables, st.sets(members))

@@ -36,6 +36,8 @@ def apportion_within(
     total: int, weights: Sequence[float], limits: Sequence[float], least: int = 1
 ) -> list[int]:
     """`apportion`, with none above its limit. If the limits add up to less than `total`, so does this."""
+    if len(weights) == 1:
+        return [int(min(total, limits[0]))]
     counts = apportion(total, weights, least)
     full = {i: int(limit) for i, limit in enumerate(limits) if counts[i] > limit}
     rest = [0.0 if i in full else weight for i, weight in enumerate(weights)]

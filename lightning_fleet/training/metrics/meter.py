@@ -68,6 +68,11 @@ class Meter:
         return timings, self._seconds - before
 
     @property
+    def unreported_seconds(self) -> float:
+        """With the batch under way."""
+        return self._seconds - self._reported + time.perf_counter() - self._began
+
+    @property
     def samples_per_second(self) -> float:
         return self._samples / self._seconds if self._seconds else 0.0
 

@@ -206,6 +206,8 @@ class Reduction:
         return self._averager.codec_for(self._averager.buckets[index], self._mine.codec)
 
     def _encode(self, index: int, values: Array, owner: int) -> Bytes:
+        if self._mine.codec.name == "none":  # the values are ours to give away
+            return values.view(np.uint8)
         # A fresh rotation for every payload keeps their errors independent, so that they average out.
         seed = zlib.crc32(f"{self._tag}/{index}/{self.group.rank}/{owner}".encode())
         return self._codec(index).encode(values, seed) if len(values) else _NOTHING

@@ -14,6 +14,8 @@ from lightning_fleet.training.sync.merge import OuterStep
 # Nesterov. The published momentum of 0.9 suits hundreds of steps between merges, and overshoots here.
 OUTER_RATE = 0.7
 OUTER_MOMENTUM = 0.5
+# A mean of several machines has less noise and bears a longer step, if it lands early in the next interval.
+_BOLD_RATE, _SEVERAL, _PROMPT = 0.8, 3, 0.1
 
 
 class DiLoCoSync(LocalSGDSync):
@@ -22,6 +24,9 @@ class DiLoCoSync(LocalSGDSync):
     def outer_step(self, parameters: Sequence[Parameter], steps: int, momenta: dict[str, Array]) -> OuterStep:
         if steps < self.plan.sync_every:  # momentum built on long intervals would carry a short one too far
             return super().outer_step(parameters, steps, momenta)
+        plan = self.plan
+        is_prompt = max(1, plan.delay / plan.fragments) <= _PROMPT * plan.sync_every
+        rate = _BOLD_RATE if is_prompt and self.context.partition.nodes >= _SEVERAL else OUTER_RATE
         before = self.context.state.outer_momentum
         room = one_block([each.size for each in parameters], ml_dtypes.bfloat16)
         momenta.update(zip((each.name for each in parameters), room, strict=True))
@@ -33,7 +38,7 @@ class DiLoCoSync(LocalSGDSync):
             momenta[name][where] = step
             step *= OUTER_MOMENTUM
             step += delta
-            step *= OUTER_RATE
+            step *= rate
             return step
 
         return nesterov

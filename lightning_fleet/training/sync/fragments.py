@@ -27,7 +27,8 @@ def cut(parameters: Sequence[Parameter], plan: Plan) -> list[Fragment]:
     starts = accumulate((each.size for each in parameters), initial=0)
     by_turn = defaultdict[int, list[Parameter]](list)
     for parameter, start in zip(parameters, starts, strict=False):
-        by_turn[(start * plan.fragments // total + 1) * interval // plan.fragments].append(parameter)
+        slot = min(start * plan.fragments // total + 1, plan.fragments)
+        by_turn[slot * interval // plan.fragments].append(parameter)
     fragments, turns = [], list(by_turn)
     for turn, following in zip(turns, [*turns[1:], *(first + interval for first in turns[:1])], strict=True):
         needed = math.ceil(plan.delay * sum(each.size for each in by_turn[turn]) / total)

@@ -12,15 +12,18 @@ from lightning_fleet.errors import MismatchError
 from lightning_fleet.host import Monitor
 from lightning_fleet.membership import Phase
 from lightning_fleet.net import PeerId
+from lightning_fleet.net.rpc import decode, encode
 from lightning_fleet.training.data.partition import BatchPartition
 from lightning_fleet.training.metrics.meter import Meter
 from lightning_fleet.training.metrics.progress import ProgressReporter
 from lightning_fleet.training.tuning import probe, solo_switch
-from lightning_fleet.training.tuning.plan import Plan
+from lightning_fleet.training.tuning.plan import Plan, bits_for
 from lightning_fleet.training.tuning.planner import Limits, Planner, allows_solo, options
 from lightning_fleet.training.tuning.solo import Mode, Solo
 from lightning_fleet.training.tuning.state import Preferences, Report, Suspension, TuningState
 from lightning_fleet.utils.terminal import log
+
+_SLOW_SECONDS = 0.25
 
 
 class AutoTuner:
@@ -53,6 +56,21 @@ class AutoTuner:
         plan = self.plan(values)
         self.meter.start()
         return plan
+
+    def wants_first_timing(self, values: int) -> bool:
+        """Whether exact gradients take so long that the first step's should wait for a better guess."""
+        tuning, members = self.tuning, self._rounds.members
+        planner = tuning.planner
+        if tuning.reports or tuning.first_step or planner.network is None or len(planner.choices) == 1:
+            return False
+        is_slow = tuning.situation(members, values)[0].transfer_seconds("none") > _SLOW_SECONDS
+        return is_slow and len(members) > 1 and planner.plan.sync_every == 1
+
+    def time_first_step(self, values: int) -> Plan:
+        """At the end of its backward pass."""
+        notes = self._rounds.exchange("the first step's time", encode(self.meter.unreported_seconds))
+        self.tuning.first_step = max(decode(note, float) for note in notes)
+        return self.plan(values)
 
     def count_step(self, values: int) -> None:
         self._steps += 1
@@ -97,15 +115,15 @@ class AutoTuner:
         )
 
     def suspend(self, suspension: Suspension) -> None:
-        """Those who do not stay return from this only if they must take the job over."""
-        rounds, partition = self._rounds, self._partition
-        is_solo = self.solo_mode is Mode.SOLO
-        if rounds.me not in suspension.staying and (is_solo or rounds.me in rounds.members):
+        """Those who leave return from this only if they must take the job over."""
+        rounds, partition, soloist = self._rounds, self._partition, self._partition.soloist
+        rounds.exchange("a suspension")  # leaving ends the view, which must not cut another's last step short
+        if rounds.me in suspension.leaving or soloist not in (None, rounds.me):  # or is catching up
             rounds.participant.suspend(suspension.seconds)
-        elif is_solo:  # whoever was catching up replays this decision, and waits too
+        elif soloist:
             rounds.participant.donor.release()
-        partition.assign(members := rounds.agree("a suspension").members)
-        if is_solo and members != suspension.staying:
+        partition.assign(members := rounds.agree("who goes on").members)
+        if soloist and members != (soloist,):
             self.tuning.solo.enter(Mode.RECALL)
 
     @property
@@ -113,9 +131,10 @@ class AutoTuner:
         return self.tuning.solo.mode
 
     def waiting(self) -> set[PeerId]:
-        """The machines that may be sitting out."""
-        idle = self._rounds.participant.fleet.peers(Phase.STANDBY) if self._partition.soloist else ()
-        return {*self.tuning.suspensions, *idle}
+        """The machines that may be sitting out, also by a decision that this one has missed."""
+        idle = self._rounds.participant.fleet.peers(Phase.STANDBY)
+        known = [peer for peer in idle if self._partition.soloist or peer in self.tuning.health]
+        return {*self.tuning.suspensions, *known}
 
     def end_solo(self) -> None:
         solo_switch.end(self.tuning, self._partition)
@@ -126,7 +145,8 @@ class AutoTuner:
         if len(members) == 1:
             return Plan()
         if planner.wants_probe(len(members)):
-            network = probe.measure(self._rounds, values)
+            # A named codec needs only a rough figure, and a precise one would cost many steps' bytes.
+            network = probe.measure(self._rounds, int(values * bits_for(planner.choices[0][0]) / 8))
             planner.measured(network, len(members))
             self._rounds.participant.fleet.mesh.note_rate(set(members) - {self._rounds.me}, network.rate)
         return self.tuning.replan(members, values)

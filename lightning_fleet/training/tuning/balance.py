@@ -17,7 +17,7 @@ from lightning_fleet.net import PeerId
 RUNGS = 6  # share sizes for each machine; an epoch's last batch and a repayment may add two shapes
 _UNITS_EACH = 8
 # Recent steps, and the gain that they must promise. Large changes show sooner.
-_WINDOWS = ((3, 0.3), (5, 0.2), (15, 0.05))
+_WINDOWS = ((3, 0.3), (5, 0.2), (15, 0.025))
 _NOISE_MARGIN = 3.0
 _LEAST_GAIN_SECONDS = 0.002
 _NEW_SHAPE_COST = 0.02

@@ -30,7 +30,7 @@ _COSTS = {
 # codec or an interval keeps. From the tables in docs/performance.md; above 20 steps, guesses.
 _EXACT_YIELD = 0.6
 _CODEC_YIELD = dict.fromkeys(_COSTS, 1.0) | {"4bit": 0.99, "2bit": 0.86, "1bit": 0.38, "topk": 0.73}
-_INTERVAL_YIELD = {5: 0.8, 3: 0.75, 2: 0.75, 10: 0.7, 20: 0.57, 50: 0.3, 100: 0.15}  # the best first
+_INTERVAL_YIELD = {10: 0.85, 5: 0.85, 3: 0.75, 2: 0.75, 20: 0.7, 50: 0.35, 100: 0.15}  # the best first
 AUTOMATIC_CODECS = ("none", "fp16", "int8", "4bit", "2bit", "1bit")
 AUTOMATIC_INTERVALS = tuple(_INTERVAL_YIELD)
 _BYTE_COST = 3e-9  # seconds of one core to encrypt, send, receive and decrypt a byte
@@ -45,6 +45,11 @@ _WORTH_A_CHANGE = 1.06
 _SLACK = 1.2
 _IN_TIME = 0.05  # of a step: traffic that adds no more than this is not what costs the time
 _TIMER_NOISE_SECONDS = 0.002
+
+
+def bits_for(compression: str) -> float:
+    """On the wire, for each value."""
+    return _COSTS[compression][0]
 
 
 class Plan(Struct, frozen=True):
@@ -96,7 +101,7 @@ class Situation:
     steps_in_a_row: float = math.inf  # after which local steps are merged at once, as for a validation
 
     def sent_bytes(self, compression: str) -> float:
-        return 2 * (self.members - 1) / self.members * self.values * _COSTS[compression][0] / 8
+        return 2 * (self.members - 1) / self.members * self.values * bits_for(compression) / 8
 
     def transfer_seconds(self, compression: str) -> float:
         return self.sent_bytes(compression) / self.network.rate
@@ -114,7 +119,7 @@ class Situation:
     def plan(self, compression: str, sync_every: int) -> Plan:
         """As many fragments as are worth their rounds, and the shortest delay that hides their traffic."""
         if sync_every == 1:
-            bucket = bucket_size(self.values, self.network.rate * 8 / _COSTS[compression][0])
+            bucket = bucket_size(self.values, self.network.rate * 8 / bits_for(compression))
             return Plan(compression, bucket_size=bucket)
         affordable = int(_ROUND_SHARE * sync_every * self.compute / self.round_seconds)
         fragments = max(1, min(affordable, sync_every, _MOST_FRAGMENTS))

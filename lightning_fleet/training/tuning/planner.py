@@ -23,6 +23,7 @@ _SURPRISE = 0.25  # of a step's time
 _PROBE_EVERY_SECONDS = 120.0
 _DELTA_CODECS = ("4bit", "2bit")
 _INTERVALS_IN_A_RUN = 20
+_SHORT_INTERVAL, _SHORT_INTERVALS_IN_A_RUN = 5, 3  # it loses less than the coarse gradients that it spares
 _ASSUMED_STEPS = 200
 _BACKWARD_SHARE = 2 / 3
 _USUAL_STEP_SECONDS, _USUAL_NETWORK = 0.25, Network(rate=12.5e6, latency=0.005, is_shared=False)
@@ -41,8 +42,9 @@ class Limits:
     @classmethod
     def of_run(cls, steps: float | None, steps_in_a_row: float) -> Limits:
         """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
-        longest = min((steps or _ASSUMED_STEPS) / _INTERVALS_IN_A_RUN, steps_in_a_row)
-        return cls(longest, steps=steps or math.inf, steps_in_a_row=steps_in_a_row)
+        run = steps or _ASSUMED_STEPS
+        longest = max(run / _INTERVALS_IN_A_RUN, min(run / _SHORT_INTERVALS_IN_A_RUN, _SHORT_INTERVAL))
+        return cls(min(longest, steps_in_a_row), steps=steps or math.inf, steps_in_a_row=steps_in_a_row)
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:

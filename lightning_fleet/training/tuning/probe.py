@@ -12,21 +12,21 @@ from lightning_fleet.net import Bytes
 from lightning_fleet.net.rpc import decode, encode
 from lightning_fleet.training.tuning.plan import Network
 
-_FIRST_BYTES = 128 << 10
-_MOST_BYTES = 16 << 20
+_FIRST_BYTES = 32 << 10
+_LAST_BYTES = 128 << 10, 16 << 20
 _ENOUGH_SECONDS = 0.08
 _HOPS = 4
 _MOST_TRIES, _ALIKE = 4, 1.15
 
 
-def measure(rounds: Rounds, values: int) -> Network:
-    """Takes a few tenths of a second, and sends at most what a few exact steps on `values` would."""
+def measure(rounds: Rounds, step_bytes: int) -> Network:
+    """Takes a few tenths of a second, and sends at most a few times the `step_bytes`."""
 
     def work(group: Group, tag: str, notes: Sequence[Bytes]) -> list[Bytes]:
         if group.size == 1:
             return group.exchange(tag, encode(Network(1e12, 0.0, is_shared=False)))
         latency = min(_slowest(group, tag, senders=0, size=0) for _ in range(_HOPS)) / 2
-        size, most = _FIRST_BYTES, min(_MOST_BYTES, 4 * values)
+        size, most = _FIRST_BYTES, min(max(step_bytes, _LAST_BYTES[0]), _LAST_BYTES[1])
         while (seconds := _slowest(group, tag, group.size, size)) < _ENOUGH_SECONDS + 8 * latency:
             if size >= most:
                 break

@@ -31,12 +31,13 @@ def review(tuning: TuningState, partition: BatchPartition, values: int) -> Suspe
     elif solo.mode is Mode.TRIAL:
         mode = solo.judge_trial(soloist, _steps_to_go(tuning))
     else:
-        assert planner.network is not None
-        mode = solo.judge_solo(soloist, planner.network, values, planner.choices, _steps_to_go(tuning))
+        mode = solo.judge_solo(soloist, planner, values, tuning.step, _steps_to_go(tuning))
     return None if mode is solo.mode else _enter(mode, soloist, tuning, partition)
 
 
 def end(tuning: TuningState, partition: BatchPartition) -> None:
+    if tuning.solo.mode in (Mode.SOLO, Mode.RECALL):
+        tuning.balancer.paces.clear()  # they are old by now
     tuning.solo.enter(Mode.POOLED)
     partition.soloist = None
     if tuning.planner.plan.is_solo:
@@ -48,7 +49,7 @@ def _enter(
 ) -> Suspension | None:
     solo, may_suspend = tuning.solo, tuning.solo.may_suspend
     if mode is Mode.RECALL:
-        log.info("Pooling should pay again, so the other machines are called back.")
+        log.info("Pooling may pay again, so the other machines are called back.")
     if mode is Mode.POOLED or (mode is Mode.RECALL and not may_suspend):
         end(tuning, partition)
         return None
@@ -64,7 +65,8 @@ def _enter(
         f"same global batch, and the others wait. To change that, {advice(solo.situation)}"
     )
     if may_suspend:
-        return Suspension(staying=(soloist,), seconds=math.inf)
+        tuning.suspensions = dict.fromkeys(tuning.reports, 0) | tuning.suspensions
+        return Suspension(tuple(member for member in tuning.reports if member != soloist), math.inf)
     tuning.planner.plan = solo.situation.solo_plan(solo.expected)
     return None
 

@@ -24,7 +24,7 @@ from lightning_fleet.training.tuning.solo import Mode, Solo
 from lightning_fleet.utils.terminal import log
 
 FIRST_SUSPENSION_SECONDS = 60.0
-_ASSUMED_STEP_SECONDS = 100.0  # for the first, which is therefore exact unless that takes several seconds
+_ASSUMED_STEP_SECONDS = 100.0  # for the first, which is therefore exact unless it is timed
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -54,9 +54,9 @@ class Preferences:
 
 
 class Suspension(NamedTuple):
-    """The decision that all machines but these sit out."""
+    """The decision that these machines sit out."""
 
-    staying: tuple[PeerId, ...]
+    leaving: tuple[PeerId, ...]
     seconds: float
 
 
@@ -71,11 +71,12 @@ class TuningState(Struct):
     limits: Limits = msgspec.field(default_factory=Limits)
     step: int = 0
     health: dict[PeerId, float] = {}
-    suspensions: dict[PeerId, int] = {}  # how often each has been found too slow
+    suspensions: dict[PeerId, int] = {}  # who has sat out, and how often for being too slow
     reports: dict[PeerId, Report] = {}
     concerns: dict[PeerId, set[str]] = {}
     idle: set[PeerId] = set()
     batches_per_step: float = 1.0
+    first_step: float | None = None  # its seconds of compute, where the first plan has waited for them
     has_news: bool = False  # reports that have not been acted on
     has_guessed: bool = False  # shares, from GPU cores
     is_short: bool = False  # of memory
@@ -113,7 +114,7 @@ class TuningState(Struct):
         situation, is_timed = self.situation(members, values)
         if self.solo.mode is not Mode.POOLED or (not is_timed and planner.is_announced):
             return before
-        planner.reconsider(situation, is_timed=is_timed)
+        planner.reconsider(situation, is_timed=is_timed or bool(self.first_step and self.reports))
         if (planner.plan.compression, planner.plan.sync_every) != (before.compression, before.sync_every):
             self.solo.recent.clear()
         if is_timed and (planner.plan != before or not planner.is_announced):
@@ -190,7 +191,7 @@ class TuningState(Struct):
         paces = [pace for pace in map(self.balancer.pace, working) if pace.speed]
         speeds = [pace.speed or 0.0 for pace in paces]
         latest = [seconds for report in self.reports.values() for _, seconds in report.timings]
-        compute = self.batches_per_step * max(latest) if latest else _ASSUMED_STEP_SECONDS
+        compute = self.batches_per_step * max(latest) if latest else self.first_step or _ASSUMED_STEP_SECONDS
         strength = float(len(members))
         if is_timed := len(paces) == len(working):
             compute = self.batches_per_step * max(
@@ -245,8 +246,7 @@ class TuningState(Struct):
         )
         self.suspensions[member] = self.suspensions.get(member, 0) + 1
         self.balancer.pace(member).seconds.clear()
-        staying = tuple(other for other in counts if other != member)
-        return Suspension(staying, FIRST_SUSPENSION_SECONDS * 2 ** (self.suspensions[member] - 1))
+        return Suspension((member,), FIRST_SUSPENSION_SECONDS * 2 ** (self.suspensions[member] - 1))
 
     def _tell_concerns(self, member: PeerId, name: str, condition: Condition) -> None:
         found = concerns(condition)
