@@ -34,6 +34,7 @@ class Run:
     """One machine's record. Times are from the first step's start, with evaluation left out."""
 
     times: list[float] = field(default_factory=Local)
+    processor_times: list[float] = field(default_factory=Local)  # of all the process's threads
     shares: list[int] = field(default_factory=Local)
     curve: list[tuple[int, float]] = field(default_factory=list)  # steps done, held-out loss
     plan: str = ""
@@ -41,6 +42,9 @@ class Run:
 
     def step_seconds(self, skip: int = 0) -> float:
         return (self.times[-1] - self.times[skip]) / (len(self.times) - 1 - skip)
+
+    def processor_step_seconds(self, skip: int = 0) -> float:
+        return replace(self, times=self.processor_times).step_seconds(skip)
 
     def median_step_seconds(self, skip: int = 0) -> float:
         return statistics.median(after - before for before, after in pairwise(self.times[skip:]))
@@ -80,7 +84,8 @@ class Recorder(L.Callback):
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
         self.run.times.append(time.perf_counter() - self.began)
-        manager = getattr(getattr(getattr(trainer.strategy, "call", None), "fit", None), "manager", None)
+        self.run.processor_times.append(time.process_time())
+        manager = getattr(getattr(trainer.strategy, "call", None), "manager", None)
         self.run.plan = str(manager.plan) if manager else ""
         if self._keep(trainer.global_step):
             self._weights[trainer.global_step] = _copy(module)

@@ -17,7 +17,7 @@ MACHINES = 4
 LONGER = 4  # times the steps, for the one machine
 SETTINGS = [
     *((codec, 1) for codec in ("none", "fp16", "bf16", "int8", "4bit", "2bit", "1bit", "topk")),
-    *(("2bit", steps) for steps in (5, 10, 20)),
+    *(("2bit", steps) for steps in (2, 3, 5, 10, 20)),
 ]
 
 

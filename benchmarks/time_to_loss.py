@@ -1,6 +1,6 @@
 """The headline: time to the held-out loss that one machine reaches in 1,800 steps.
 
-    python -m benchmarks.time_to_loss [--plot docs/time_to_loss.png]
+    python -m benchmarks.time_to_loss [--seeds 0 1 2] [--plot docs/time_to_loss.png]
 
 The fleet runs from start to end. Waits and links do not change what one machine or exact DDP learns in a
 step, so their curves come from runs without waits, and their step times from short runs with them. Weights
@@ -11,9 +11,10 @@ F times too slow for that, `--dilation F` makes the waits F times longer and the
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from matplotlib.figure import Figure
@@ -29,7 +30,7 @@ SKIPPED_STEPS = 3
 class Contender:
     strategy: str
     steps: int
-    every: int = 0  # steps between evaluations; without them, it takes the exact curve
+    every: int = 0  # steps between evaluations
     seed: int = 0
 
 
@@ -40,7 +41,8 @@ class Scene:
     mbit: float
     shared: bool
     seconds_per_sample: float
-    contenders: dict[str, Contender]
+    fleet: Contender
+    ddp_steps: int = 0  # to time; DDP takes the exact curve
 
     def dilated(self, factor: float) -> "Scene":
         if factor == 1:
@@ -56,15 +58,15 @@ class Scene:
 SCENES = {
     "wifi": Scene(
         "4 hosts, shared 100 Mbit/s, stand-in compute", 4, 100, True, room.SECONDS_PER_SAMPLE,
-        {"macfleet": Contender("macfleet", 750, 50), "DDP": Contender("ddp", 6)},
+        Contender("macfleet", 750, 50), 6,
     ),
     "switched": Scene(
         "4 hosts, switched 1 Gbit/s, stand-in compute", 4, 1000, False, room.SECONDS_PER_SAMPLE,
-        {"macfleet": Contender("macfleet", 700, 50), "DDP": Contender("ddp", 20)},
+        Contender("macfleet", 700, 50), 20,
     ),
     "real": Scene(
         "2 hosts, shared 100 Mbit/s, real compute on one core each", 2, 100, True, 0.0,
-        {"macfleet": Contender("macfleet", 1300, 100)},
+        Contender("macfleet", 1300, 100),
     ),
 }  # fmt: skip
 
@@ -82,20 +84,23 @@ def train(index: int, who: Contender, hosts: int, seconds_per_sample: float, bat
 def paced(curve: harness.Run, *timed: harness.Run) -> harness.Run:
     """One run's learning at another's speed."""
     seconds = statistics.fmean(run.step_seconds(SKIPPED_STEPS) for run in timed)
-    return replace(curve, times=[seconds * (step + 1) for step in range(len(curve.times))])
+    times = [seconds * (step + 1) for step in range(len(curve.times))]
+    return replace(curve, times=times, processor_times=timed[0].processor_times)
 
 
-def race(scene: Scene, single: harness.Run, exact: harness.Run) -> dict[str, harness.Run]:
+def race(scene: Scene, seed: int, single: harness.Run, exact: harness.Run | None) -> dict[str, harness.Run]:
     def time_alone() -> harness.Run:
         return harness.alone(
             train, Contender("alone", 15 if scene.seconds_per_sample else 200), 1, scene.seconds_per_sample
         )
 
-    before, runs = time_alone(), {}
-    for name, who in scene.contenders.items():
+    def on_hosts(who: Contender) -> harness.Run:
         with Lab(scene.hosts, mbit=scene.mbit, shared=scene.shared) as lab:
-            run = harness.on_hosts(train, lab, who, scene.hosts, scene.seconds_per_sample)[0]
-        runs[name] = run if who.every else paced(exact, run)
+            return harness.on_hosts(train, lab, who, scene.hosts, scene.seconds_per_sample)[0]
+
+    before, runs = time_alone(), {"macfleet": on_hosts(replace(scene.fleet, seed=seed))}
+    if exact and scene.ddp_steps:
+        runs["DDP"] = paced(exact, on_hosts(Contender("ddp", scene.ddp_steps)))
     return {"One machine": paced(single, before, time_alone()), **runs}  # a processor's speed drifts
 
 
@@ -109,10 +114,12 @@ def rows(runs: dict[str, harness.Run]) -> Iterator[list[str]]:
         yield [
             f"{name}: {run.plan}" if run.plan else name,
             f"{seconds / steps:.3f} s",
+            f"{run.processor_step_seconds(SKIPPED_STEPS) * 1e3:.0f} ms",
             f"{loss:.3f}",
             f"{steps:,.0f}",
             f"{seconds:,.0f} s",
             f"{single.seconds_at(single.steps_to(loss)) / seconds:.2f}x",
+            f"{run.forecast[0]:g}x" if run.forecast else "",
         ]
 
 
@@ -134,18 +141,24 @@ def plot(races: dict[str, dict[str, harness.Run]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="DDP and the plot take the first")
     parser.add_argument("--dilation", type=float, default=1.0, help="how much to slow waits and links")
     parser.add_argument("--plot", help="a PNG file to write")
     options = parser.parse_args()
+    first, races = options.seeds[0], {}
     with ThreadPoolExecutor() as pool:  # untimed, so they may share the machine
-        single = pool.submit(harness.alone, train, Contender("alone", SINGLE_STEPS, 75), 1, 0.0)
-        exact = pool.submit(harness.alone, train, Contender("alone", EXACT_STEPS, 50), 1, 0.0, room.HOSTS)
-    races = {}
-    for scene in (SCENES[name].dilated(options.dilation) for name in options.scenes):
-        races[scene.title] = race(scene, single.result(), exact.result())
-        harness.print_table(
-            [scene.title, "A step", "Loss", "Steps", "Time", "Sooner"], rows(races[scene.title])
-        )
+
+        def learn(steps: int, every: int, seed: int, batches: int = 1) -> Future[harness.Run]:
+            return pool.submit(harness.alone, train, Contender("alone", steps, every, seed), 1, 0.0, batches)
+
+        exact = learn(EXACT_STEPS, 50, first, room.HOSTS)
+        singles = {seed: learn(SINGLE_STEPS, 75, seed) for seed in options.seeds}
+    for seed, name in itertools.product(options.seeds, options.scenes):
+        scene = SCENES[name].dilated(options.dilation)
+        runs = race(scene, seed, singles[seed].result(), exact.result() if seed == first else None)
+        header = ["A step", "Its processor time", "Loss", "Steps", "Time", "Sooner", "Forecast"]
+        harness.print_table([f"{scene.title}, seed {seed}", *header], rows(runs))
+        races.setdefault(scene.title, runs)
     if options.plot:
         plot(races, options.plot)
 

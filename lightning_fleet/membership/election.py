@@ -227,11 +227,11 @@ class Membership:
 
     def _may_have_gained_a_quorum(self) -> bool:
         """From outside the view, by a goodbye or a machine that stands by. Only a new view would find out."""
-        if len(self.departed) > self._departures_in_view:
-            return True
         if self._shortfall is None or self._shortfall[0] != self.view:
             return False
-        return not self._shortfall[1].issuperset(self.outsiders()[1])
+        return len(self.departed) > self._departures_in_view or not self._shortfall[1].issuperset(
+            self.outsiders()[1]
+        )
 
     def _moved_on(self) -> dict[PeerId, int]:
         """Those last known to be in a view without us, as our members are when we wake up, and its number.

@@ -88,6 +88,7 @@ class Manager:
 
     _sync: Synchronizer
     _accumulation: Accumulation
+    _values: int  # trainable
     _shown: tuple[Callable[[], bool], bool] | None  # what undoes `show_whole_model`, and if a step may follow
 
     def __init__(

@@ -146,7 +146,8 @@ def train_unequally(index, name):
     taken, measured = [], Meter.take_timings
 
     def timings(meter):
-        return [(count, count * 0.003 * 3**index) for count, _ in measured(meter)]
+        batches, seconds = measured(meter)
+        return [(count, count * 0.003 * 3**index) for count, _ in batches], seconds
 
     with mock.patch.object(Meter, "take_timings", timings):
         ADAPTERS[name](Job(16, 640, 1, on_batch=lambda _, indices: taken.append(len(indices))))

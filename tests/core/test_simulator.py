@@ -18,7 +18,12 @@ from lightning_fleet.training.data.tracker import SampleTracker
 from lightning_fleet.training.tuning import plan, state
 from testbed.simulator import Fault, Kind, Schedule, simulate
 
-SCHEDULES = [schedule for schedule in map(Schedule.draw, range(200)) if schedule.size <= 10]
+# Chance seldom has a newcomer ask just while a delta is in flight, so some come at every step of an interval.
+JOINS = [
+    Schedule(seed, 3, (Fault(Kind.LATE_JOIN, 2 + seed / 4, machines=(2,)),), nodes=2, sync_every=4)
+    for seed in range(20)
+]
+SCHEDULES = JOINS + [schedule for schedule in map(Schedule.draw, range(200)) if schedule.size <= 10]
 
 
 def violation_of(seed):
@@ -125,7 +130,7 @@ def never_end_a_stream(patch):
         (deal_trained_samples_again, "counts twice"),
         (commit_steps_that_a_fragment_lacks, "was dropped"),
         (leave_the_outer_momentum_out_of_a_snapshot, "different states"),
-        (take_a_snapshot_while_a_delta_is_in_flight, "out of step"),
+        (take_a_snapshot_while_a_delta_is_in_flight, "was dropped"),
         (never_take_a_machine_back, "No recovery"),
         (never_end_a_stream, "No recovery"),
     ],

@@ -243,4 +243,6 @@ def test_a_late_goodbye_brings_a_new_view_so_that_the_quorum_is_counted_again():
     del room.members["b"], room.members["c"]
     before = room.run(4)["a"].view
     room["a"].receive("b", Goodbye(None), room.now)
+    assert room.run(1)["a"].view == before  # as long as nobody has found it short of one
+    room["a"].note_shortfall(before, ())
     assert room.run(1)["a"].view == View(before.number + 1, ("a",))

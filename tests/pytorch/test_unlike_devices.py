@@ -64,8 +64,9 @@ def count_copies(index, sync_every):
     return copies, *results
 
 
-@pytest.mark.parametrize(("sync_every", "most_copies", "most_models"), [(1, 11, 2.25), (3, 2, 1.05)])
+@pytest.mark.parametrize(("sync_every", "most_copies", "most_models"), [(1, 11, 2.25), (3, 4, 1.05)])
 def test_a_step_copies_buckets_and_not_tensors(sync_every, most_copies, most_models):
+    """A fragment is read when it leaves, and read and written when it lands. Buffers go with the last."""
     for copies, on_host, on_device in run_fleet(count_copies, 2, sync_every):
         assert 0 < len(copies) <= most_copies * STEPS
         assert sum(copies) <= most_models * on_host.nbytes * STEPS

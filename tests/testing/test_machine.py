@@ -211,6 +211,7 @@ def test_members_share_a_code_and_nothing_else(tmp_path, monkeypatch):
         "MACFLEET_NODES": "2",
         "MACFLEET_NAME": "m1",
         "MACFLEET_INTERFACES": "loopback",
+        "MACFLEET_SOLO": "off",
     }
     assert (first[2], second[2]) == (tmp_path / "m0", tmp_path / "m1")
     assert all(mine != theirs for mine, theirs in zip(first[3], second[3], strict=True))

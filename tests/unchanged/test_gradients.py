@@ -293,7 +293,8 @@ def on_unequal_machines(index, kind, options):
             sizes.append(len(batch[0]))
 
     def timings(meter):
-        return [(count, count * 0.003 * 3**index) for count, _ in measured(meter)]
+        batches, seconds = measured(meter)
+        return [(count, count * 0.003 * 3**index) for count, _ in batches], seconds
 
     with mock.patch.object(Meter, "take_timings", timings):
         fit(Watched(), loader(16, 320), max_epochs=1, **options)
