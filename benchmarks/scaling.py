@@ -1,6 +1,7 @@
 """Bytes, time and memory as the fleet and the model grow: python -m benchmarks.scaling
 
-The model does next to no arithmetic, so a step is mostly synchronisation. Links are uncapped.
+Except in the whole run, which is the room job's, the model does next to no arithmetic, so a step is mostly
+synchronisation. Links are uncapped.
 """
 
 import argparse
@@ -12,15 +13,18 @@ from typing import Any
 import lightning as L
 import psutil
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks import harness
+from benchmarks import harness, room
 from lightning_fleet import codecs
+from lightning_fleet.training.sync.buckets import SMALL_TENSOR
+from lightning_fleet.training.tuning.plan import bits_for
 from testbed import Lab
 
 TENSOR_VALUES = 1_000_000
-WARM_STEPS, MEASURED_STEPS = 2, 3
+WARM_STEPS, MEASURED_STEPS, LONG_STEPS = 2, 3, 300
 MEMORY_MILLIONS = 200
 
 
@@ -74,6 +78,26 @@ def by_members() -> Iterator[list[object]]:
         yield [members, *cells]
 
 
+def send(index: int) -> float:
+    """How many times fewer bytes than float32 this machine has sent, with all that is not gradients."""
+    model, ratios = room.RoomJob(0), harness.Local()
+
+    def note(trainer: L.Trainer, *_: Any) -> None:
+        ratios.append(trainer.strategy.call.manager.scalars()["fleet/compression_ratio"])
+
+    trainer = harness.trainer("macfleet", max_steps=LONG_STEPS, callbacks=[LambdaCallback(on_train_end=note)])
+    trainer.fit(model, room.train_loader(1))
+    return ratios[0]
+
+
+def whole_run() -> Iterator[list[object]]:
+    sizes = [each.numel() for each in room.RoomJob().parameters()]
+    bits = sum(size * (16 if size < SMALL_TENSOR else bits_for("2bit")) for size in sizes)
+    with Lab(3) as lab:
+        ratios = harness.on_hosts(send, lab, env={"MACFLEET_COMPRESSION": "2bit"})
+    yield [f"{ratio:.1f}x" for ratio in (32 / bits_for("2bit"), 32 * sum(sizes) / bits, min(ratios))]
+
+
 def by_size() -> Iterator[list[object]]:
     for millions in (1, 10, 100, 500):
         seconds = fleet(2, millions, "2bit")[0]
@@ -102,6 +126,7 @@ def memory() -> Iterator[list[object]]:
 
 TABLES = {
     "members": (["Members, 4M parameters", "Exact, sent in a step (of 2(N-1)/N)", "2bit"], by_members),
+    "run": (["Fewer bytes: 2bit", "With small tensors in 16 bits", f"Sent in {LONG_STEPS} steps"], whole_run),
     "size": (["Parameters, 2 members, 2bit", "A step", "For each million"], by_size),
     "memory": (
         [f"{MEMORY_MILLIONS}M parameters, 2 members", "Arrays, of the gradients", "Resident memory"],

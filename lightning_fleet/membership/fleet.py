@@ -178,6 +178,8 @@ class Fleet:
             return f"left ({printable(goodbye.reason)})" if goodbye.reason else "left"
         if peer in self._gone:
             return "crashed or was killed"
+        if peer in self._state.in_phase(Phase.STANDBY):
+            return "is standing by"
         if peer in self._state.reachable:
             return "is out of step, or cannot reach every other machine"
         return "stopped answering (asleep, frozen or off the network)"

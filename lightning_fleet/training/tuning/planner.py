@@ -118,6 +118,9 @@ class Planner(Struct):
 
     def reconsider(self, situation: Situation, *, is_timed: bool) -> None:
         """Until steps have been timed, keep to a plan that reports after each."""
+        is_new = self.is_announced and self.usual_wait is None and self.seconds_since_probe > 0
+        if is_new and self.plan.sync_every > 1:  # each change stops to merge, so noise must not cause one
+            return
         if self.must_repeat:  # the delay of a merge and the size of a bucket change the result too
             situation = replace(situation, compute=_USUAL_STEP_SECONDS, network=_USUAL_NETWORK)
         prompt = [choice for choice in self.choices if choice[1] == self.choices[0][1]]
