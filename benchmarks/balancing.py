@@ -61,6 +61,7 @@ class Model(L.LightningModule):
 
 
 def train(index: int, case: Case) -> harness.Run:
+    torch.manual_seed(0)
     recorder, steps = harness.Recorder(), PHASE_STEPS * len(case.phases)
     loader = DataLoader(TensorDataset(torch.randn(20_000, 16)), BATCH_SIZE, num_workers=case.workers)
     trainer = harness.trainer(case.strategy, 3, max_steps=steps, callbacks=[recorder])

@@ -42,8 +42,10 @@ class Contribution:
 class Averager:
     """The buckets of one list of tensors, and what a codec has lost of them so far."""
 
-    def __init__(self, sizes: Sequence[int], *, double: bool = False, bucket_size: int = 0) -> None:
-        self.buckets = lay_out(sizes, bucket_size)
+    def __init__(
+        self, sizes: Sequence[int], *, double: bool = False, bucket_size: int = 0, is_exact: bool = False
+    ) -> None:
+        self.buckets = lay_out(sizes, bucket_size, is_exact=is_exact)
         self.buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(self.buckets):
             for tensor in bucket.tensors:

@@ -79,10 +79,15 @@ def one_block(sizes: Sequence[int], dtype: DTypeLike) -> list[Array]:
     return [block[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
-def lay_out(sizes: Sequence[int], capacity: int = 0) -> list[Bucket]:
-    """Last tensor first, which is roughly the order in which a backward pass finishes them."""
+def lay_out(sizes: Sequence[int], capacity: int = 0, *, is_exact: bool = False) -> list[Bucket]:
+    """Last tensor first, which is roughly the order in which a backward pass finishes them.
+
+    Where the sum `is_exact`, small tensors need no buckets and messages of their own.
+    """
     capacity = capacity or bucket_size(sum(sizes))
     tensors = list(enumerate(sizes))[::-1]
+    if is_exact:
+        return _pack(tensors, capacity, small=True)
     large = _pack((item for item in tensors if item[1] >= SMALL_TENSOR), capacity, small=False)
     return large + _pack((item for item in tensors if item[1] < SMALL_TENSOR), capacity, small=True)
 

@@ -137,7 +137,12 @@ class Synchronizer(ABC):
         key = tuple(parameter.name for parameter in parameters)
         if key not in self._averagers:
             sizes, double = [each.size for each in parameters], any(each.is_double for each in parameters)
-            self._averagers[key] = Averager(sizes, double=double, bucket_size=self.plan.bucket_size)
+            self._averagers[key] = Averager(
+                sizes,
+                double=double,
+                bucket_size=self.plan.bucket_size,
+                is_exact=self.plan.compression == "none",
+            )
         return self._averagers[key]
 
     def note(self, weight: float, samples: int, head_start: float | None = None) -> Note:

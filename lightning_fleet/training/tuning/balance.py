@@ -15,7 +15,8 @@ from msgspec import Struct, field
 from lightning_fleet.net import PeerId
 
 RUNGS = 6  # share sizes for each machine; an epoch's last batch and a repayment may add two shapes
-_UNITS_EACH = 8
+# The first sizes fit steady machines to the sample. Others are whole units, which combine in more ways.
+_FITTED_RUNGS, _STEADY, _UNITS_EACH = 3, 0.005, 8
 # Recent steps, and the gain that they must promise. Large changes show sooner.
 _WINDOWS = ((3, 0.3), (5, 0.2), (15, 0.025))
 _NOISE_MARGIN = 3.0
@@ -50,6 +51,11 @@ class Pace(Struct):
         if len(self.seconds) >= _WINDOWS[0][0]:
             self.speed = count / self.typical(_WINDOWS[1][0])
             self.best_speed = max(self.best_speed, self.speed)
+
+    @property
+    def may_be_fitted(self) -> bool:
+        steps = len(self.seconds)
+        return len(self.rungs) < _FITTED_RUNGS and steps > 1 and self.noise(steps) < _STEADY
 
     def typical(self, steps: int) -> float:
         return statistics.median(self.seconds[-steps:])
@@ -109,7 +115,8 @@ class Balancer(Struct):
         total = sum(counts.values())
         ideal = _ideal(total, speeds, limits)
         finest = max(1, min(total // (_UNITS_EACH * len(counts)), int(min(ideal.values()))))
-        unit = next(size for size in range(finest, 0, -1) if total % size == 0)
+        may_fit = all(self.pace(member).may_be_fitted for member in counts)
+        unit = 1 if may_fit else next(size for size in range(finest, 0, -1) if total % size == 0)
         best: dict[int, tuple[float, int, tuple[int, ...]]] = {0: (0.0, 0, ())}
         for member in counts:
             known = self.pace(member).rungs | {counts[member]}
