@@ -141,7 +141,9 @@ def plot(races: dict[str, dict[str, harness.Run]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="DDP and the plot take the first")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[0], help="only the first has DDP and real compute"
+    )
     parser.add_argument("--dilation", type=float, default=1.0, help="how much to slow waits and links")
     parser.add_argument("--plot", help="a PNG file to write")
     options = parser.parse_args()
@@ -155,6 +157,8 @@ def main() -> None:
         singles = {seed: learn(SINGLE_STEPS, 75, seed) for seed in options.seeds}
     for seed, name in itertools.product(options.seeds, options.scenes):
         scene = SCENES[name].dilated(options.dilation)
+        if seed != first and not scene.seconds_per_sample:
+            continue
         runs = race(scene, seed, singles[seed].result(), exact.result() if seed == first else None)
         header = ["A step", "Its processor time", "Loss", "Steps", "Time", "Sooner", "Forecast"]
         harness.print_table([f"{scene.title}, seed {seed}", *header], rows(runs))

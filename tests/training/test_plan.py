@@ -137,6 +137,32 @@ def test_the_plan_of_a_run_that_must_repeat_does_not_follow_the_network():
     assert (len(set(plans())), len(set(plans(must_repeat=True)))) == (2, 1)
 
 
+def on_local_steps(situation):
+    planner = Planner.of(options(Settings(), Limits()))
+    planner.measured(situation.network, situation.members)
+    planner.reconsider(situation, is_timed=True)
+    planner.is_announced = True
+    assert planner.plan.sync_every > 1
+    return planner
+
+
+@pytest.mark.parametrize(("rounds", "has_changed"), [(1, False), (7, True)])
+def test_local_steps_get_some_rounds_before_they_are_judged(rounds, has_changed):
+    planner = on_local_steps(room(100))
+    for _ in range(rounds):
+        planner.observe(0.0, 0.25)
+    planner.reconsider(room(100, compute=20), is_timed=True)
+    assert planner.plan.is_exact == has_changed
+
+
+@pytest.mark.parametrize(("steps", "has_changed"), [(2, False), (1000, True)])
+def test_a_change_must_repay_the_merge_that_it_waits_for(steps, has_changed):
+    planner = on_local_steps(room(100))
+    before = planner.plan
+    planner.reconsider(room(30), is_timed=True, steps_to_go=steps)
+    assert (planner.plan != before) == has_changed
+
+
 def test_buckets_grow_with_the_link():
     sizes = [room(mbit, values=20_000_000).plan("fp16", 1).bucket_size for mbit in (10, 200, 20_000)]
     assert sizes[0] == 1 << 16 < sizes[1] < sizes[2] == 1 << 20

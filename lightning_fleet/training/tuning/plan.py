@@ -155,6 +155,12 @@ class Situation:
             self.transfer_seconds(plan.compression) + 2 * plan.fragments * self.round_seconds
         ) / self.steps_in_a_row
 
+    def repays(self, current: Plan, plan: Plan, steps: float) -> bool:
+        """Whether a change is worth the merge that it waits for, with so many `steps` to go."""
+        price = self.transfer_seconds(current.compression) if current.sync_every > 1 else 0.0
+        saving = max(self.cost(current) - self.cost(plan), (1 - _CLOSE) * self.compute)
+        return price <= saving * steps
+
     def step_seconds(self, plan: Plan, measured: float | None = None) -> float:
         """A time that was `measured` covers the batches alone."""
         return (measured or self.compute + self.overhead(plan)) + self.settling_seconds(plan)

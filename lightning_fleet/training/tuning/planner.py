@@ -44,7 +44,8 @@ class Limits:
         """Every validation and every epoch's end merges too, so a longer interval would never be reached."""
         run = steps or _ASSUMED_STEPS
         longest = max(run / _INTERVALS_IN_A_RUN, min(run / _SHORT_INTERVALS_IN_A_RUN, _SHORT_INTERVAL))
-        return cls(min(longest, steps_in_a_row), steps=steps or math.inf, steps_in_a_row=steps_in_a_row)
+        in_all = steps or math.inf
+        return cls(min(longest, steps_in_a_row), steps=in_all, steps_in_a_row=min(steps_in_a_row, in_all))
 
 
 def options(settings: Settings, limits: Limits) -> list[tuple[str, int]]:
@@ -116,7 +117,7 @@ class Planner(Struct):
         self.network, self.measured_members, self.seconds_since_probe = network, members, 0.0
         self._forget_waits()
 
-    def reconsider(self, situation: Situation, *, is_timed: bool) -> None:
+    def reconsider(self, situation: Situation, *, is_timed: bool, steps_to_go: float = math.inf) -> None:
         """Until steps have been timed, keep to a plan that reports after each."""
         is_new = self.is_announced and self.usual_wait is None and self.seconds_since_probe > 0
         if is_new and self.plan.sync_every > 1:  # each change stops to merge, so noise must not cause one
@@ -127,7 +128,7 @@ class Planner(Struct):
         plan = choose(
             situation, self.choices if is_timed else prompt, self.plan if self.is_announced else None
         )
-        if plan != self.plan:
+        if plan != self.plan and (not self.is_announced or situation.repays(self.plan, plan, steps_to_go)):
             self.plan = plan
             self._forget_waits()
 

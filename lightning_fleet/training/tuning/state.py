@@ -114,7 +114,8 @@ class TuningState(Struct):
         situation, is_timed = self.situation(members, values)
         if self.solo.mode is not Mode.POOLED or (not is_timed and planner.is_announced):
             return before
-        planner.reconsider(situation, is_timed=is_timed or bool(self.first_step and self.reports))
+        has_guess = is_timed or bool(self.first_step and self.reports)
+        planner.reconsider(situation, is_timed=has_guess, steps_to_go=max(1, self.limits.steps - self.step))
         if (planner.plan.compression, planner.plan.sync_every) != (before.compression, before.sync_every):
             self.solo.recent.clear()
         if is_timed and (planner.plan != before or not planner.is_announced):
