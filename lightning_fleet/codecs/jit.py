@@ -19,6 +19,8 @@ log = logging.getLogger("lightning_fleet")
 # Writable arrays convert to the read-only types, so each kernel is compiled for one signature.
 BYTES_IN = types.Array(types.uint8, 1, "C", readonly=True)
 BYTES_OUT = types.Array(types.uint8, 1, "C")
+WORDS_IN = types.Array(types.uint16, 1, "C", readonly=True)
+WORDS_OUT = types.Array(types.uint16, 1, "C")
 FLOATS_IN = types.Array(types.float32, 1, "C", readonly=True)
 FLOATS_OUT = types.Array(types.float32, 1, "C")
 BOOL, INT, FLOAT = types.boolean, types.int64, types.float32

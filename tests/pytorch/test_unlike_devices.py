@@ -20,7 +20,7 @@ LAYERS, WIDTH, STEPS = 20, 16384, 3
 class Job:
     """Layers with a weight, a bias and a statistic each, whose gradients differ by machine."""
 
-    def __init__(self, index, place=torch.clone, **settings):
+    def __init__(self, index, place=torch.clone, *, must_repeat=False, **settings):
         self.index, self.model = index, nn.ModuleList(nn.Module() for _ in range(LAYERS))
         for layer, values in zip(self.model, torch.randn(LAYERS, WIDTH), strict=True):
             layer.weight, layer.bias = nn.Parameter(place(values)), nn.Parameter(place(values[:8].clone()))
@@ -31,7 +31,7 @@ class Job:
             connect(settings), settings, TorchReplica(self.model, lambda: [self.optimizer])
         )
         self.manager.admit({})
-        self.manager.start(Limits())
+        self.manager.start(Limits(must_repeat=must_repeat))
 
     def step(self):
         self.manager.begin_batch()
@@ -53,7 +53,9 @@ def count_copies(index, sync_every):
     results = []
     for place in (torch.clone, lambda values: DeviceTensor(values.clone())):
         torch.manual_seed(0)
-        job = Job(index, place, sync_every=sync_every)
+        job = Job(
+            index, place, must_repeat=True, sync_every=sync_every
+        )  # or times would choose the fragments
         job.step()
         DeviceTensor.crossings.clear()
         for _ in range(STEPS):

@@ -22,6 +22,8 @@ class DiLoCoSync(LocalSGDSync):
     """Local SGD with outer Nesterov momentum, which is kept in 16 bits."""
 
     def outer_step(self, parameters: Sequence[Parameter], steps: int, momenta: dict[str, Array]) -> OuterStep:
+        from lightning_fleet.training.sync.nesterov import nesterov  # only DiLoCo should wait for numba
+
         if steps < self.plan.sync_every:  # momentum built on long intervals would carry a short one too far
             return super().outer_step(parameters, steps, momenta)
         plan = self.plan
@@ -31,14 +33,8 @@ class DiLoCoSync(LocalSGDSync):
         room = one_block([each.size for each in parameters], ml_dtypes.bfloat16)
         momenta.update(zip((each.name for each in parameters), room, strict=True))
 
-        def nesterov(name: str, where: slice, delta: Array) -> Array:
-            step: Array = before.get(name, momenta[name])[where].astype(delta.dtype)
-            step *= OUTER_MOMENTUM
-            step += delta
-            momenta[name][where] = step
-            step *= OUTER_MOMENTUM
-            step += delta
-            step *= rate
-            return step
+        def step(name: str, where: slice, delta: Array) -> Array:
+            velocity = before.get(name, momenta[name])[where]
+            return nesterov(delta, velocity, momenta[name][where], OUTER_MOMENTUM, rate)
 
-        return nesterov
+        return step
