@@ -59,7 +59,8 @@ def measure(name: str) -> list[str]:
     with Lab(HOSTS, mbit=job.mbit, shared=job.mbit is not None) as lab:
         seconds, run = harness.on_hosts(train, lab, job, "macfleet")[0]
     times = f"{script:.1f} s", f"{whole:.1f} s", f"{seconds:.1f} s"
-    return [name, *times, f"{seconds / script:.2f}x", f"{seconds / whole:.2f}x", run.plan]
+    solo = run.shares.count(HOSTS * job.batch_size) / len(run.shares)
+    return [name, *times, f"{seconds / script:.2f}x", f"{seconds / whole:.2f}x", f"{solo:.0%}"]
 
 
 def main() -> None:
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", type=int, default=range(len(JOBS)), help="their places, from 0")
     header = [f"{HOSTS} hosts", "The script alone", "Alone, on the global batch", "The fleet"]
     names = [list(JOBS)[index] for index in parser.parse_args().jobs]
-    harness.print_table([*header, "Of the first", "Of the second", "Last plan"], map(measure, names))
+    harness.print_table([*header, "Of the first", "Of the second", "Steps alone"], map(measure, names))
 
 
 if __name__ == "__main__":

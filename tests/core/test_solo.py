@@ -49,6 +49,7 @@ def test_the_fastest_takes_the_global_batch_and_all_end_with_one_machines_result
     with losing(slowness) as (simulation, scripts):
         await_solo(simulation, scripts[soloist])
         assert states(scripts) == ["MEMBER" if index == soloist else "STANDBY" for index in range(3)]
+        assert "pooling does not pay" in scripts[soloist].rounds.participant.fleet.responder.progress().plan
         before = steps(simulation)[soloist]
         simulation.run_until(lambda: False, 3)
         assert steps(simulation)[soloist] - before > 3 / (2 * 0.7 * 0.1)  # its slowest step on that batch

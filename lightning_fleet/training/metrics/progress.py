@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from lightning_fleet.membership.presence import Event, Point, Progress, Worker
 from lightning_fleet.net import PeerId
 from lightning_fleet.training.data.partition import BatchPartition
+from lightning_fleet.training.tuning.solo import Mode
 from lightning_fleet.training.tuning.state import Report, TuningState
 from lightning_fleet.utils.terminal import recent_messages
 
@@ -63,7 +64,9 @@ class ProgressReporter:
         return Progress(
             step,
             steps,
-            str(tuning.planner.plan),
+            "alone, since pooling does not pay"
+            if tuning.solo.mode is Mode.SOLO
+            else str(tuning.planner.plan),
             network.rate if network else None,
             workers,
             self._history,
