@@ -141,12 +141,20 @@ class Checkpoints:
             io.save_checkpoint(checkpoint, path, storage_options=storage_options)
             return
         # Lightning stages in the temporary folder, and a move from there can be a copy.
-        partial = Path(_folder(path), f".{secrets.token_hex(4)}.partial")
-        try:
-            io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
-            _replace(partial, Path(path).expanduser())
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(
+            Path(path).expanduser(),
+            lambda partial: io.save_checkpoint(checkpoint, partial, storage_options=storage_options),
+        )
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    partial = Path(_folder(str(path)), f".{secrets.token_hex(4)}.partial")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        write(partial)
+        _replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _replace(partial: Path, path: Path) -> None:

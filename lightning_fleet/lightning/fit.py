@@ -10,6 +10,7 @@ from typing import Any
 from lightning_fleet.lightning import checkpoints, preferences, snapshot
 from lightning_fleet.lightning.batches import Batches
 from lightning_fleet.lightning.evaluation import Evaluation
+from lightning_fleet.lightning.missed_saves import SaveLog
 from lightning_fleet.lightning.optimization import Optimization
 from lightning_fleet.lightning.seams import Seam, wrap
 from lightning_fleet.net import Buffer
@@ -36,6 +37,7 @@ class Fit:
         self, trainer: Any, manager: Manager, replica: TorchReplica, batches: Batches, undo: ExitStack
     ) -> None:
         self.optimization = Optimization(trainer, manager, replica, batches)
+        self.saves = SaveLog(trainer, manager.rounds)
         self._trainer = trainer
         self._manager = manager
         self._rounds = manager.rounds
@@ -109,6 +111,7 @@ class Fit:
         if self._resumed and self._resumed.id:
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
         self._manager.run_joinable(train, self)
+        self.saves.catch_up()
 
     def _start(self) -> None:
         trainer, members = self._trainer, self._rounds.members
@@ -135,6 +138,7 @@ class Fit:
         snapshot.restore(trainer, self._replica, state)
         self._manager.load_state(ours)
         if state["final"]:
+            streams.set_shared_state(state["random"])
             self._manager.rejoin()
             return False
         snapshot.rewind_to_epoch_start(trainer)

@@ -159,9 +159,12 @@ class FleetBehaviour(StrategyBase, _Base):
             return super().save_checkpoint(checkpoint, filepath, storage_options)
         if self.call.fit is not None:
             checkpoint[checkpoints.KEY] = self.call.fit.fleet_part()
+            self.call.fit.saves.note_save(str(filepath))
         return self.call.checkpoints.save(checkpoint, str(filepath), storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
+        if self._call.fit is not None:
+            self._call.fit.saves.note_removal(str(filepath))
         self._call.checkpoints.remove(str(filepath))
 
     @property

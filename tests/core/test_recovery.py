@@ -191,6 +191,12 @@ def test_a_machine_that_only_slows_the_fleet_is_suspended_and_called_back_at_the
         simulation.finish()
 
 
+def test_rank_zero_is_never_suspended_since_it_writes_the_results():
+    with training(3, may_suspend=True) as (simulation, scripts):
+        scripts[0].slowness = 8
+        assert not simulation.run_until(lambda: "STANDBY" in states(scripts), 120)
+
+
 def test_a_machine_may_replay_the_decision_to_suspend_it(monkeypatch):
     """It sleeps through a long validation, after the merge that has shown it to be too slow."""
     monkeypatch.setattr(plan, "_MOST_FRAGMENTS", 1)  # or the next step would bring newer reports

@@ -44,15 +44,15 @@ def assert_one_machines_result(script, machines=3):
     np.testing.assert_allclose(script.model.weights[0], expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("slowness", "soloist"), [((0.1, 0.2, 0.2), 0), ((0.2, 0.2, 0.1), 2)])
-def test_the_fastest_takes_the_global_batch_and_all_end_with_one_machines_result(slowness, soloist):
+@pytest.mark.parametrize("slowness", [(0.1, 0.2, 0.2), (0.1, 0.1, 0.05)])
+def test_rank_zero_takes_the_global_batch_and_all_end_with_one_machines_result(slowness):
     with losing(slowness) as (simulation, scripts):
-        await_solo(simulation, scripts[soloist])
-        assert states(scripts) == ["MEMBER" if index == soloist else "STANDBY" for index in range(3)]
-        assert "pooling does not pay" in scripts[soloist].rounds.participant.fleet.responder.progress().plan
-        before = steps(simulation)[soloist]
+        await_solo(simulation, scripts[0])
+        assert states(scripts) == ["MEMBER", "STANDBY", "STANDBY"]
+        assert "pooling does not pay" in scripts[0].rounds.participant.fleet.responder.progress().plan
+        before = steps(simulation)[0]
         simulation.run_until(lambda: False, 3)
-        assert steps(simulation)[soloist] - before > 3 / (2 * 0.7 * 0.1)  # its slowest step on that batch
+        assert steps(simulation)[0] - before > 3 / (2 * 0.7 * 0.1)  # its slowest step on that batch
         simulation.finish()
         assert_one_machines_result(scripts[1])
 

@@ -1,6 +1,7 @@
 """Real fleets for which pooling does not pay. `tests/core/test_solo.py` has the faults."""
 
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,14 +25,22 @@ def always_lose():
 
 def fit(index, strategy="macfleet", batch_size=4):
     always_lose()
-    module, saver = Regression(width=8), ModelCheckpoint("saved", monitor="val_loss")
-    fitting = trainer(strategy, max_epochs=3, callbacks=[saver], enable_checkpointing=True)
+    torch.manual_seed(0)
+    module = Regression(width=8)
+    saver = ModelCheckpoint("saved", "{step}", monitor="val_loss", save_last=True)
+    fitting = trainer(
+        strategy, max_epochs=3, val_check_interval=3, callbacks=[saver], enable_checkpointing=True
+    )
     fitting.fit(module, loader(batch_size, 250), loader(50))
+    after = {"random": torch.rand(3)}
+    for path in Path("saved").iterdir():
+        after |= {f"{path.name} {name}": each for name, each in torch.load(path)["state_dict"].items()}
+    assert Path(saver.best_model_path).exists()
     [metrics] = fitting.test(module, loader(50), ckpt_path="best", verbose=False)
-    return {"loss": torch.tensor(metrics["test_loss"]), **module.state_dict()}
+    return {"loss": torch.tensor(metrics["test_loss"]), **after, **module.state_dict()}
 
 
-def test_one_machine_carries_on_and_all_end_with_its_result():
+def test_one_machine_carries_on_and_all_end_with_its_result_checkpoints_and_random_state():
     with start_fleet(fit, 3, env=ON) as machines:
         states = results(machines)
     assert "carries on alone with the same global batch" in machines[0].output

@@ -158,7 +158,7 @@ class AutoTuner:
     def _summary(self) -> str:
         speeds = {member: self.tuning.balancer.pace(member).speed or 0.0 for member in self._rounds.members}
         fastest = max(speeds, key=speeds.__getitem__)
-        if len(speeds) == 1 or not speeds[fastest]:
+        if len(speeds) == 1 or not speeds[fastest] or self.tuning.solo.solos:
             return self.meter.traffic()
         rate = self.meter.samples_per_second
         return (

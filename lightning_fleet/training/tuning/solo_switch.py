@@ -11,8 +11,6 @@ from lightning_fleet.training.tuning.solo import Mode
 from lightning_fleet.training.tuning.state import Suspension, TuningState
 from lightning_fleet.utils.terminal import log
 
-_HOME_ADVANTAGE = 1.15  # the leader writes the logs, so it is the soloist unless another is so much faster
-
 
 def review(tuning: TuningState, partition: BatchPartition, values: int) -> Suspension | None:
     """Change the mode if that is due. Machines that cannot be suspended get a plan to idle by instead."""
@@ -20,7 +18,7 @@ def review(tuning: TuningState, partition: BatchPartition, values: int) -> Suspe
     if solo.mode is Mode.RECALL:
         return None
     if solo.mode is Mode.POOLED:
-        if not (solo.is_allowed and solo.step_seconds) or (soloist := _fastest(tuning, partition)) is None:
+        if not (solo.is_allowed and solo.step_seconds) or (soloist := _candidate(tuning, partition)) is None:
             return None
         speed = tuning.balancer.pace(soloist).speed or 0.0
         guess = tuning.batches_per_step * partition.batch_size / speed
@@ -71,17 +69,15 @@ def _enter(
     return None
 
 
-def _fastest(tuning: TuningState, partition: BatchPartition) -> PeerId | None:
-    """Of those with room for the batch. Where the others stay members only rank 0 will do, since it saves."""
-    members, paces = list(tuning.reports), tuning.balancer.pace
-    if not (tuning.may_move_shares(partition) and all(paces(member).speed for member in members)):
+def _candidate(tuning: TuningState, partition: BatchPartition) -> PeerId | None:
+    """Only rank 0 will do: it writes the logs and the results, and lenders follow its reading of files."""
+    if not tuning.may_move_shares(partition):
         return None
-    speeds = {
-        member: (paces(member).speed or 0.0) * (_HOME_ADVANTAGE if member == members[0] else 1)
-        for member in (members if tuning.solo.may_suspend else members[:1])
-        if partition.limits[member] >= partition.batch_size
-    }
-    return max(speeds, key=speeds.__getitem__, default=None)
+    first, is_timed = (
+        next(iter(tuning.reports)),
+        all(tuning.balancer.pace(each).speed for each in tuning.reports),
+    )
+    return first if is_timed and partition.limits[first] >= partition.batch_size else None
 
 
 def _steps_to_go(tuning: TuningState) -> float:

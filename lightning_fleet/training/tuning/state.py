@@ -236,6 +236,8 @@ class TuningState(Struct):
         if found is None or not self.preferences.may_suspend:
             return None
         member, seconds, without = found
+        if member == next(iter(self.reports)):  # rank 0 writes the logs and the results
+            return None
         if (
             sum(limit for other, limit in partition.limits.items() if other in counts and other != member)
             < partition.batch_size
